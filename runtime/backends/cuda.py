@@ -1,0 +1,61 @@
+"""ONNX Runtime's CUDA provider, from onnxruntime-gpu."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from ..bundle import Bundle
+from ..errors import EngineError
+from ..graphs import INPUT, Graph
+from ..manifest import Precision
+from . import INSTALL, package_clash
+from .onnxruntime import SessionRunner, open_session
+
+PROVIDER = "CUDAExecutionProvider"
+
+
+@cache
+def _preload() -> None:
+    ort.preload_dlls()
+
+
+def describe(precision: Precision) -> str:
+    if PROVIDER not in ort.get_available_providers():
+        raise EngineError(package_clash() or f"this is the CPU build of onnxruntime: run {INSTALL['cuda']}")
+    _preload()
+    try:  # the provider is listed whether or not there is a GPU
+        ort.OrtValue.ortvalue_from_shape_and_type([1], np.float32, "cuda", 0)
+    except Exception as error:  # ONNX Runtime has exception types of its own
+        raise EngineError(f"onnxruntime-gpu cannot use a GPU here: {' '.join(str(error).split())}") from error
+    return f"onnxruntime-gpu {ort.__version__}"
+
+
+class CudaRunner(SessionRunner):
+    """The input is bound to a buffer that stays on the GPU."""
+
+    def __init__(self, session: ort.InferenceSession, graph: Graph) -> None:
+        super().__init__(session, graph)
+        self._device_input = ort.OrtValue.ortvalue_from_shape_and_type(
+            graph.input_shape, graph.input_type, "cuda", 0
+        )
+        self._binding.bind_ortvalue_input(INPUT, self._device_input)
+
+    def run(self) -> NDArray[Any]:
+        self._device_input.update_inplace(self.input)
+        return super().run()
+
+    def close(self) -> None:
+        super().close()
+        del self._device_input
+
+
+def open_runner(bundle: Bundle, graph: Graph, threads: int) -> CudaRunner:
+    session = open_session(bundle.read(graph.file), graph, 1, (PROVIDER, {"use_tf32": "0"}))
+    if session.get_providers()[0] != PROVIDER:  # it falls back to the CPU even when told not to
+        raise EngineError(
+            "onnxruntime-gpu could not start CUDA: check the driver, CUDA and cuDNN with `semint doctor`"
+        )
+    return CudaRunner(session, graph)

@@ -1,0 +1,62 @@
+"""OpenVINO on the CPU."""
+
+import os
+from functools import cache
+from typing import Any
+
+import openvino as ov
+from numpy.typing import NDArray
+
+from ..bundle import Bundle
+from ..errors import EngineError
+from ..graphs import Graph
+from ..manifest import Precision
+
+
+@cache
+def _started() -> tuple[ov.Core, int]:
+    return ov.Core(), os.getpid()
+
+
+def _core() -> ov.Core:
+    core, owner = _started()
+    if owner != os.getpid():
+        raise EngineError(
+            "OpenVINO's threads were started before this process forked: start workers with 'spawn'"
+        )
+    return core
+
+
+def describe(precision: Precision) -> str:
+    capabilities = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    if precision.upper() not in capabilities:
+        raise EngineError(f"this CPU has no {precision} instructions that OpenVINO can use")
+    return f"openvino {ov.__version__.split('-')[0]}"
+
+
+class RequestRunner:
+    def __init__(self, request: ov.InferRequest) -> None:
+        self._request = request
+        self.input: NDArray[Any] = request.get_input_tensor().data
+        self._output = request.get_output_tensor().data
+
+    def run(self) -> NDArray[Any]:
+        self._request.infer(share_outputs=True)
+        return self._output
+
+    def close(self) -> None:
+        del self._output, self.input, self._request
+
+
+def open_runner(bundle: Bundle, graph: Graph, threads: int) -> RequestRunner:
+    core = _core()
+    model = core.read_model(bundle.read(graph.file))
+    model.reshape(list(graph.input_shape))
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        # Left alone, OpenVINO picks a lower precision wherever the CPU has one.
+        "INFERENCE_PRECISION_HINT": "bf16" if graph.precision == "bf16" else "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,  # placing threads is the host application's business
+    }
+    return RequestRunner(core.compile_model(model, "CPU", settings).create_infer_request())

@@ -1,0 +1,42 @@
+"""Which engines work on this machine."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+from .backends import package_clash
+from .bundle import Bundle
+from .calibrated import Calibrated
+from .engines import ENGINES, Engine
+from .errors import EngineError
+
+
+@dataclass(frozen=True)
+class Finding:
+    engine: str
+    works: bool
+    detail: str
+
+
+def _try(engine: Engine, bundle: Bundle) -> str:
+    detail = engine.describe()
+    if engine.backend == "tensorrt":
+        return f"{detail}; a bundle needs `semint build` first"
+    with closing(engine.open(bundle, "encoder")) as runner:
+        entry = engine.calibration(bundle.manifest)
+        if entry is None or not Calibrated(bundle, entry).reproduced_by(runner):
+            return f"{detail}; road needs `semint calibrate` on it first"
+    return detail
+
+
+def examine() -> tuple[list[Finding], list[str]]:
+    """A finding for each engine, from running the built-in encoder on it, and what is wrong with the installation."""
+    bundle, findings = Bundle.open("road"), []
+    for engine in ENGINES:
+        try:
+            findings.append(Finding(str(engine), True, _try(engine, bundle)))
+        except EngineError as error:
+            findings.append(Finding(str(engine), False, str(error)))
+    problems = [clash] if (clash := package_clash()) else []
+    if not any(finding.works for finding in findings):
+        problems.append("no engine works: run `pip install onnxruntime`")
+    return findings, problems

@@ -1,0 +1,86 @@
+"""The graphs of a bundle: their files, and the shapes that go in and come out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .manifest import Backend, Manifest, Precision
+
+Role = Literal["encoder", "generator", "sampler", "head"]
+Shape = tuple[int, ...]
+Profile = dict[str, tuple[Shape, Shape, Shape]]
+"""The least, the usual and the largest shape of each input."""
+
+INPUT, OUTPUT = "input", "output"
+INGEST = "ingest.onnx"
+BATCH = 16
+"""Besides single frames, encoders run batches of this size."""
+
+
+def graph_file(role: Role, backend: Backend, precision: Precision) -> str:
+    """The file that a backend reads. OpenVINO makes bf16 from the fp32 graph."""
+    if role in ("sampler", "head"):
+        return f"{role}.onnx"
+    if precision == "int8" and backend == "tensorrt":
+        return f"{role}.int8-symmetric.onnx"
+    return f"{role}.{'fp32' if precision == 'bf16' else precision}.onnx"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One graph to run at a fixed batch size. Each has one input, and one output."""
+
+    file: str
+    precision: Precision
+    input_shape: tuple[int, ...]
+    input_type: type[np.uint8 | np.float32]
+    output_shape: tuple[int, ...]
+    output_type: type[np.uint8 | np.float32]
+
+    @staticmethod
+    def of(manifest: Manifest, role: Role, backend: Backend, precision: Precision, batch: int = 1) -> "Graph":
+        sizes, picture = manifest.sizes, manifest.sizes.resolution
+        styles = (batch, sizes.styles), np.float32
+        ends = {
+            "encoder": (
+                ((batch, *manifest.preprocessing.shape), np.uint8),
+                ((batch, 3 * len(manifest.factors) + sizes.features), np.float32),
+            ),
+            "generator": (styles, ((batch, picture, picture, 3), np.uint8)),
+            "sampler": (((batch, sizes.z), np.float32), styles),
+            "head": (((batch, sizes.features), np.float32), styles),
+        }[role]
+        return Graph(graph_file(role, backend, precision), precision, *ends[0], *ends[1])
+
+
+class Runner(Protocol):
+    """A graph on a backend. Not safe to share among threads."""
+
+    input: NDArray[Any]
+    """Fill this, then call `run`."""
+
+    def run(self) -> NDArray[Any]:
+        """The output, in a buffer that the runner owns and overwrites on the next call."""
+        ...
+
+    def close(self) -> None: ...
+
+
+def run_one(runner: Runner, row: NDArray[Any]) -> NDArray[Any]:
+    """One row through a batch-1 runner, into new memory."""
+    runner.input[0] = row
+    return runner.run()[0].copy()
+
+
+def run_many(runner: Runner, rows: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[Any]:
+    """Any number of rows through a runner, into new memory."""
+    batch, parts = len(runner.input), []
+    for start in range(0, len(rows), batch):
+        part = rows[start : start + batch]
+        for slot, row in zip(runner.input, part, strict=False):
+            slot[...] = row
+        parts.append(runner.run()[: len(part)].copy())
+    return np.concatenate(parts)

@@ -1,0 +1,117 @@
+"""One picture of a result: input, reconstruction, and each factor's two ends above an interval bar."""
+
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+
+from PIL import Image, ImageDraw, ImageFont
+
+from .factors import Factor, grouped
+from .frames import Pixels
+from .resize import resize
+from .result import Interval, Result
+
+_PAPER, _INK, _FAINT, _TRACK = (250, 250, 248), (28, 30, 36), (104, 108, 118), (222, 223, 226)
+_BLUE, _RED = (38, 110, 214), (200, 40, 36)
+_MARGIN, _GAP, _LINE, _BAR = 16, 4, 18, 36
+_WARNING = (
+    "OUT OF DOMAIN: this input is unlike the calibration data. No guarantee applies to these intervals."
+)
+
+
+def format_interval(factor: Factor, interval: Interval) -> tuple[str, str, str]:
+    """The three numbers to about a thousandth of the factor's range. The ends are rounded outward."""
+    digits = max(0, math.ceil(2.5 - math.log10(factor.range)))
+    step = 10**digits
+    slack = 1e-3  # float32's own error must not add a digit
+    lower, upper = math.floor(interval.lower * step + slack), math.ceil(interval.upper * step - slack)
+    return (
+        f"{lower / step:.{digits}f}",
+        f"{round(interval.point * step) / step:.{digits}f}",
+        f"{upper / step:.{digits}f}",
+    )
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)
+
+
+@lru_cache(maxsize=512)
+def _stencil(text: str, size: int) -> Image.Image:
+    """Laying out text costs more than drawing a picture, and most words recur."""
+    stencil = Image.new("L", (math.ceil(_font(size).getlength(text)) + 1, size + 5))
+    ImageDraw.Draw(stencil).text((0, 0), text, 255, _font(size))
+    return stencil
+
+
+class _Sheet:
+    def __init__(self, width: int, height: int, tile: int) -> None:
+        self.image = Image.new("RGB", (width, height), _PAPER)
+        self.pen = ImageDraw.Draw(self.image)
+        self.tile = tile
+
+    def text(
+        self, x: int, y: int, text: str, colour: tuple[int, int, int], size: int = 13, align: float = 0
+    ) -> None:
+        stencil = _stencil(text, size)
+        self.image.paste(colour, (x - int(align * stencil.width), y), stencil)
+
+    def picture(self, x: int, y: int, pixels: Pixels) -> None:
+        self.image.paste(Image.fromarray(resize(pixels, self.tile)), (x, y))
+
+    def bar(self, x: int, y: int, factor: Factor, interval: Interval, colour: tuple[int, int, int]) -> None:
+        width = 2 * self.tile + _GAP - 1
+        lower, point, upper = (
+            x + round(width * min(max((value - factor.span[0]) / factor.range, 0), 1)) for value in interval
+        )
+        self.pen.rectangle((x, y + 8, x + width, y + 13), _TRACK)
+        self.pen.rectangle((lower, y + 8, upper, y + 13), colour)
+        self.pen.rectangle((point, y + 5, point + 1, y + 16), _INK)
+        texts = format_interval(factor, interval)
+        middle = f"{factor.name}: {texts[1]}" if factor.group else texts[1]
+        self.text(x, y + 18, texts[0], colour)
+        self.text(x + width // 2, y + 18, f"{middle} {factor.unit}".strip(), _INK, align=0.5)
+        self.text(x + width, y + 18, texts[2], colour, align=1)
+
+
+def compose(
+    result: Result,
+    factors: Sequence[Factor],
+    guarantee: str,
+    reconstruction: Pixels,
+    ends: Callable[[list[int]], tuple[Pixels, Pixels]],
+) -> Image.Image:
+    """`ends` draws a group's two pictures. They are asked for one group at a time, to bound memory."""
+    groups = list(grouped(factors).items())
+    tile = min(max(len(reconstruction), 128), 256)
+    columns = 2 if len(groups) in (1, 2, 4) else 3
+    pitch = 2 * tile + _GAP + _MARGIN
+    rows = [groups[i : i + columns] for i in range(0, len(groups), columns)]
+    heights = [_LINE + 2 + tile + _BAR * max(len(members) for _, members in row) + _MARGIN for row in rows]
+    y = 2 * _MARGIN + _LINE + tile
+    sheet = _Sheet(_MARGIN + columns * pitch, y + sum(heights), tile)
+
+    sheet.text(_MARGIN, _MARGIN - 2, "input" if result.frame is not None else "input (on the GPU)", _INK, 15)
+    if result.frame is not None:
+        sheet.picture(_MARGIN, _MARGIN + _LINE, result.frame[..., :3])
+    sheet.text(_MARGIN + tile + _GAP, _MARGIN - 2, "best guess", _INK, 15)
+    sheet.picture(_MARGIN + tile + _GAP, _MARGIN + _LINE, reconstruction)
+    note, colour, size = (guarantee, _FAINT, 13) if result.in_domain else (_WARNING, _RED, 17)
+    for i, line in enumerate(textwrap.wrap(note, int((columns - 1) * pitch / (0.54 * size)))):
+        sheet.text(_MARGIN + pitch, _MARGIN + _LINE + i * (size + 5), line, colour, size)
+
+    for row, height in zip(rows, heights, strict=True):
+        for column, (name, members) in enumerate(row):
+            x, top = _MARGIN + column * pitch, y + _LINE + 2
+            sheet.text(x, y, name, _INK, 15)
+            for side, pixels in enumerate(ends(members)):
+                sheet.picture(x + side * (tile + _GAP), top, pixels)
+            for i, member in enumerate(members):
+                factor = factors[member]
+                sheet.bar(
+                    x, top + tile + i * _BAR, factor, result[factor.name], _BLUE if result.in_domain else _RED
+                )
+        y += height
+    return sheet.image
