@@ -1,0 +1,108 @@
+"""Which style channels a run reports, and in what units."""
+
+import logging
+
+from ..runtime.errors import InputError
+from ..runtime.factors import Factor
+from .clevr import CLEVR
+from .config import Config, FactorConfig
+from .encode import style_moments
+from .road import ROAD
+from .scene import Scene
+from .stylegan import Generator, GeneratorSpec
+
+SCENES = {"road": ROAD, "clevr": CLEVR}
+CONFIG_F = GeneratorSpec((512, 512, 512, 512, 512, 256, 128, 64, 32))
+log = logging.getLogger(__name__)
+
+# (layer, channel) of the 33 channels used by Sankaranarayanan et al. 2022, under the meanings that
+# Wu et al. 2021 found in NVIDIA's FFHQ config-f weights. Two have no published meaning.
+FFHQ = {
+    "hair colour": ((12, 479), (12, 266), (11, 286)),
+    "wavy hair": ((6, 500), (8, 128), (5, 92), (6, 394), (6, 323)),
+    "bangs": ((3, 259), (6, 285), (5, 414), (6, 128), (9, 295), (6, 322), (6, 487), (6, 504)),
+    "hairline": ((6, 497),),
+    "smile": ((6, 501),),
+    "lipstick": ((15, 45),),
+    "sideburns": ((12, 237),),
+    "goatee": ((9, 421),),
+    "earrings": ((8, 81),),
+    "glasses": ((3, 288), (2, 175), (3, 120), (2, 97)),
+    "suit": ((9, 441), (8, 292), (11, 358), (6, 223)),
+    "gender": ((9, 6),),
+    "": ((9, 132), (5, 200)),
+}
+
+
+def ffhq_factors(spec: GeneratorSpec, config_f: bool) -> list[FactorConfig]:
+    """Another training run has the same shapes and other meanings, so names need the user's word."""
+    if spec.channels != CONFIG_F.channels or (config_f and spec != CONFIG_F):
+        raise InputError(
+            "the FFHQ channel list belongs to NVIDIA's config-f weights (1024 px, 8 mapping layers, no clamp), "
+            "and this generator differs: find its own channels with `semint discover`"
+        )
+    factors = []
+    for meaning, channels in FFHQ.items():
+        for number, (layer, channel) in enumerate(channels, 1):
+            name, group = f"s{layer}_{channel}", None
+            if config_f and meaning:
+                name, group = (f"{meaning} {number}", meaning) if len(channels) > 1 else (meaning, None)
+            factors.append(FactorConfig(name=name, layer=layer, channel=channel, group=group))
+    return factors
+
+
+def _scene_factors(scene: Scene, spec: GeneratorSpec) -> list[Factor]:
+    return [
+        Factor(
+            name=factor.name,
+            channel=index,
+            scale=(factor.high - factor.low) / (2 * reach),
+            offset=(factor.high + factor.low) / 2,
+            unit=factor.unit,
+            span=(factor.low, factor.high),
+            bounded=True,
+        )
+        for factor, (index, reach) in zip(scene.factors, scene.channels(spec), strict=True)
+        if factor.reported
+    ]
+
+
+def resolve_factors(config: Config, generator: Generator) -> list[Factor]:
+    spec = generator.spec
+    if config.generator.scene:
+        return _scene_factors(SCENES[config.generator.scene], spec)
+    wanted = config.factors
+    if wanted == "ffhq":
+        wanted = ffhq_factors(spec, config.ffhq_config_f)
+        if not config.ffhq_config_f:
+            log.warning(
+                "Channels are reported by number. If these are NVIDIA's FFHQ config-f weights, set ffhq_config_f=true to name them"
+            )
+    means, deviations = style_moments(generator)
+    factors = []
+    for entry in wanted:
+        try:
+            index = spec.style_index(entry.layer, entry.channel)
+        except IndexError as error:
+            raise InputError(f"factor {entry.name!r}: there is {error}") from error
+        mean, deviation = float(means[index]), float(deviations[index])
+        if deviation == 0:
+            raise InputError(f"factor {entry.name!r} is a style that never varies: choose another channel")
+        scale, offset, unit = entry.scale, entry.offset, entry.unit or ""
+        if scale is None:
+            scale = (-1 if entry.reverse else 1) / deviation
+            offset, unit = offset - mean * scale, "sd" if entry.unit is None else entry.unit
+        centre, reach = mean * scale + offset, 3 * deviation * abs(scale)
+        span = (centre - reach, centre + reach)
+        factors.append(
+            Factor(
+                name=entry.name,
+                channel=index,
+                scale=scale,
+                offset=offset,
+                unit=unit,
+                group=entry.group,
+                span=span,
+            )
+        )
+    return factors

@@ -1,0 +1,41 @@
+"""Fit a generator to a renderer whose factors are known. No discriminator takes part."""
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from .config import GeneratorConfig
+from .devices import compute_dtype, device
+from .loop import Stage, descend, make_optimizer
+from .scene import Scene
+from .stylegan import Generator, ToRGB
+
+OVERSHOOT = 1.1
+
+
+def fit_generator(scene: Scene, config: GeneratorConfig, stage: Stage) -> Generator:
+    generator = scene.generator(config.channels).to(device())
+    for layer in generator.layers:
+        if isinstance(layer, ToRGB):
+            layer.weight.data *= 0.1  # start near grey
+    optimizer = make_optimizer(generator.parameters(), config)
+
+    def take_step(step: int, rng: np.random.Generator) -> float:
+        # An interval's end can lie a little outside a factor's range, and must still be drawn.
+        w = (torch.rand(config.batch, len(scene.factors)) * 2 - 1) * OVERSHOOT
+        drawn = generator.synthesize(generator.affine(w.to(device())), compute_dtype())
+        return descend(optimizer, F.smooth_l1_loss(drawn, scene.render(w).to(device()), beta=0.2))
+
+    stage.run(config, generator, [optimizer], take_step)
+    return generator.cpu()
+
+
+@torch.no_grad()
+def psnr(generator: Generator, scene: Scene, count: int = 256) -> float:
+    """Peak signal-to-noise ratio in dB against the renderer, from the error pooled over scenes."""
+    w = torch.rand(count, len(scene.factors), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    errors = [
+        F.mse_loss(generator.synthesize(generator.affine(part)).clamp(-1, 1), scene.render(part))
+        for part in w.split(8)
+    ]
+    return float(10 * torch.log10(4 / torch.stack(errors).mean()))

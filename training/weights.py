@@ -1,0 +1,153 @@
+"""Weights files: reading them without running their code, and our own safetensors."""
+
+import argparse
+import collections
+import dataclasses
+import io
+import json
+import pickle
+import pickletools
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter
+from torch import nn
+
+from ..runtime.atomic import write_file
+from ..runtime.errors import CheckpointError
+
+Spec = TypeVar("Spec")
+MAX_BYTES = 4 << 30
+METADATA = "semint"
+_TORCH_STARTS = (
+    b"PK\x03\x04",
+    b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",
+)  # a zip, or the older format's magic number
+
+
+class Inert:
+    """Stands in for a pickled object. It keeps the arguments and state, and does nothing with them."""
+
+    args: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *args: Any) -> None:
+        self.args = args
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Dict(dict[str, Any]):
+    """NVIDIA's EasyDict, which unlike a plain dict accepts attributes."""
+
+
+def _dtype(record: Inert) -> np.dtype[Any]:
+    # NumPy's own unpickling trusts a dtype's state, so only a plain number type is rebuilt.
+    if not re.fullmatch(r"[bfiu][1248]", record.args[0]):
+        raise CheckpointError(f"it holds an array of {record.args[0]!r}, which is not a number type")
+    return np.dtype(record.args[0]).newbyteorder(record.state[1])
+
+
+class Array(Inert):
+    """A pickled NumPy array."""
+
+    def tensor(self) -> torch.Tensor:
+        _, shape, dtype, fortran, data = self.state
+        values = np.frombuffer(data, _dtype(dtype)).reshape(shape, order="F" if fortran else "C")
+        return torch.from_numpy(values.astype(np.float32))
+
+
+def _stand_ins() -> dict[str, Callable[..., Any]]:
+    """New objects for each file, since a pickle can set attributes on what it is handed."""
+    return {
+        "collections.OrderedDict": collections.OrderedDict,
+        "dnnlib.util.EasyDict": type("EasyDict", (_Dict,), {}),
+        "dnnlib.tflib.network.Network": type("Network", (Inert,), {}),
+        "torch_utils.persistence._reconstruct_persistent_obj": lambda record: Inert(record),
+        # The stock function unpickles its bytes with no restriction.
+        "torch.storage._load_from_bytes": lambda data: torch.load(io.BytesIO(data), "cpu", weights_only=True),
+        "torch._utils._rebuild_tensor_v2": lambda storage, offset, size, stride, *_: (
+            torch.empty(0, dtype=storage.dtype).set_(storage).as_strided(size, stride, offset)
+        ),
+        "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+        "numpy.dtype": lambda *args: Inert(*args),
+        "numpy.ndarray": lambda *args: Inert(*args),
+        "numpy.core.multiarray._reconstruct": lambda *_: Array(),
+        "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, _dtype(dtype)).item(),
+    }
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        path = f"{module.replace('numpy._core', 'numpy.core')}.{name}"
+        if module.startswith("torch.nn.modules."):  # containers inside a discriminator or augmenter
+            return type(name, (Inert,), {})
+        if (stand_in := _stand_ins().get(path)) is None:
+            raise CheckpointError(
+                f"it needs the code of {module}.{name}, which is never run: save only its weights"
+            )
+        return stand_in
+
+
+def _unpickle(path: Path) -> Any:
+    data = path.read_bytes()
+    # The unpickler allocates whatever a length or a memo index says, so check those first.
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
+        if opcode.name.endswith("PUT") and isinstance(argument, int) and argument > count + 1:
+            raise ValueError("a memo index is out of range")
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+def read_weights(path: str | Path) -> Any:
+    """The content of a safetensors, PyTorch or pickle file. safetensors gives a dict of tensors, and
+    our own files add their description under `METADATA`."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+        if path.stat().st_size > MAX_BYTES:
+            raise CheckpointError(f"it is over the limit of {MAX_BYTES >> 30} GB")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about storage classes that old files name
+            if start.startswith(_TORCH_STARTS):
+                with torch.serialization.safe_globals([argparse.Namespace]):
+                    return torch.load(path, "cpu", weights_only=True)
+            if start[8:] == b"{":
+                with safetensors.safe_open(path, "pt") as file:
+                    described = (file.metadata() or {}).get(METADATA)
+                return safetensors.torch.load_file(path) | (
+                    {METADATA: json.loads(described)} if described else {}
+                )
+            if start.startswith(b"\x80"):
+                return _unpickle(path)
+        if start.startswith(b"version h"):
+            raise CheckpointError("it is a Git LFS pointer: fetch the file itself with `git lfs pull`")
+        raise CheckpointError("it is not a safetensors, PyTorch or pickle file")
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    except Exception as error:  # the readers raise many types on damaged data
+        cause = "it is truncated or damaged. Download or copy it again"
+        if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            cause = f"it needs the code of {refused[1]}, which is never run: save only its weights"
+        elif isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError):
+            cause = error.strerror
+        raise CheckpointError(f"cannot read {path}: {cause}") from error
+
+
+def save_weights(path: Path, module: nn.Module, spec: Any, extra: Mapping[str, Any] | None = None) -> None:
+    """`spec` is the dataclass from which the module is rebuilt."""
+    described = {"kind": type(module).__name__, "spec": dataclasses.asdict(spec), **(extra or {})}
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in module.state_dict().items()}
+    write_file(path, safetensors.torch.save(tensors, {METADATA: json.dumps(described)}))
+
+
+def spec_from(kind: type[Spec], content: Mapping[str, Any]) -> Spec:
+    """A spec dataclass from its JSON form."""
+    return TypeAdapter(kind).validate_python(content)
