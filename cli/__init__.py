@@ -1,0 +1,70 @@
+"""The `semint` command. Commands import what they need when they run, so that each starts quickly."""
+
+import logging
+import sys
+import warnings
+
+import typer
+
+from . import calibrating, measuring, modelling, serving
+from .printing import complain
+
+_EXTRAS = dict.fromkeys(
+    (
+        "torch",
+        "onnx",
+        "onnx_ir",
+        "onnxscript",
+        "safetensors",
+        "tomli",
+        "pytorch_optimizer",
+        "huggingface_hub",
+    ),
+    "train",
+)
+_EXTRAS |= dict.fromkeys(("matplotlib", "jinja2"), "report")
+
+app = typer.Typer(
+    help="Calibrated intervals for the semantic factors of degraded images.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for panel, commands in {
+    "Serve": (serving.demo, serving.predict, serving.inspect, serving.doctor),
+    "Calibrate": (calibrating.sample, calibrating.calibrate, calibrating.evaluate, calibrating.build),
+    "Measure": (measuring.bench, measuring.verify, measuring.experiment),
+    "Make a model": (modelling.train, modelling.discover, modelling.export, modelling.invert),
+}.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def main() -> None:
+    from ..runtime.errors import SemintError
+
+    log = logging.getLogger("semint")
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.handlers = [_Stderr()]
+    warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
+    try:
+        app(prog_name="semint")
+        return
+    except SemintError as error:
+        complain(error)
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else error)
+    except ModuleNotFoundError as error:
+        if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
+            raise
+        complain(f"this needs {error.name}: from semint's source folder, run `pip install '.[{extra}]'`")
+    sys.exit(1)
+
+
+class _Stderr(logging.Handler):
+    """Looks up stderr at each message, so that it prints above a progress bar and not through it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(record.getMessage(), "warning" if record.levelno > logging.INFO else None)

@@ -1,0 +1,150 @@
+"""bench, verify and experiment."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from . import options
+from .printing import complain, plain, print_json, print_table
+
+
+def _print_timings(title: str, timings: dict[str, dict[str, Any]], compare: bool = True) -> None:
+    first = next(iter(timings.values()))["p50"]
+    rows = [
+        [
+            name + " *" * t["unstable"],
+            *(f"{t[key]:.3f}" for key in ("p50", "p90", "p99", "max")),
+            t["count"],
+            *[f"{t['p50'] / first:.2f}x"] * compare,
+        ]
+        for name, t in timings.items()
+    ]
+    print_table([f"{title}, ms", "p50", "p90", "p99", "max", "calls", *["time"] * compare], rows)
+
+
+def _print_bench(report: dict[str, Any]) -> None:
+    machine = report["machine"]
+    print(f"{plain(report['bundle'])}: {plain(report['description'])}")
+    print(
+        f"{machine['cpu']}, {report['threads']} of {machine['cpus']} CPUs ({' '.join(machine['features'])}), {machine['system']}"
+    )
+    print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()) + "\n")
+    _print_timings(
+        f"intervals at {report['fps']:g} fps" if report["fps"] else "intervals", report["intervals"]
+    )
+    rows = [
+        (
+            name,
+            *(
+                ("-", "-")
+                if t["risk"] is None
+                else (f"{t['risk']:.3f} +- {t['error']:.3f}", f"{t['width']:.1%}")
+            ),
+            *(f"{t[key]:.1f}" for key in ("import_ms", "load_ms", "first_call_ms")),
+            "-" if t["peak_mb"] is None else f"{t['peak_mb']:.0f}",
+        )
+        for name, t in report["intervals"].items()
+        if "risk" in t
+    ]
+    print_table(("engine", "risk", "width", "import ms", "load ms", "first call ms", "peak MB"), rows)
+    _print_timings("one picture", report["pictures"])
+    _print_timings(f"stages on {report['default']}", report["stages"], compare=False)
+    print_table(
+        ("batch", "frames/s"), [(size, f"{rate:.0f}") for size, rate in report["frames_per_second"].items()]
+    )
+    if any(t["unstable"] for part in ("intervals", "pictures", "stages") for t in report[part].values()):
+        print("* Unstable: its median moved by over 20% during the run. Stop other work, or fix the clocks.")
+    for name, reason in report["skipped"].items():
+        print(f"Skipped {name}: {plain(reason)}")
+
+
+def bench(
+    bundle: options.BundleName,
+    as_json: options.Json = False,
+    seconds: Annotated[float, Option(help="Time given to each line.")] = 1.0,
+    fps: Annotated[float | None, Option(help="Pace calls like a camera, instead of back to back.")] = None,
+    budget_ms: Annotated[
+        float | None, Option(help="Exit with status 1 if the default engine's p99 is over this.")
+    ] = None,
+    baselines: Annotated[
+        bool, Option("--baselines", help="Also time PyTorch and stock exports. Needs the train extra.")
+    ] = False,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write a PNG chart. Needs the report extra.")
+    ] = None,
+    n: Annotated[int | None, Option("-n", "--rows", min=1, help="Samples for risk and width.")] = None,
+    backend: options.Backend = "auto",
+    precision: options.Precision = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Latency of every engine that works here, beside its risk and width."""
+    from .. import benchmarks
+
+    latency_chart = None
+    if plot is not None:
+        from ..benchmarks.plot import latency_chart
+    report = benchmarks.bench(
+        bundle,
+        backend=backend,
+        precision=precision,
+        threads=threads,
+        seconds=seconds,
+        fps=fps,
+        n=n,
+        baselines=baselines,
+    )
+    (print_json if as_json else _print_bench)(report)
+    if latency_chart and plot:
+        latency_chart(report).savefig(plot, format="png")
+    p99 = report["intervals"][report["default"]]["p99"]
+    if budget_ms is not None and not p99 <= budget_ms:
+        complain(f"p99 on {report['default']} is {p99:.3f} ms, over the budget of {budget_ms:g} ms")
+        raise Exit(1)
+
+
+def verify(
+    bundle: options.BundleName,
+    data: options.Data = None,
+    budget_ms: Annotated[float, Option(help="The most that p99 may be.")] = 33.0,
+    n: options.Rows = 5000,
+    as_json: options.Json = False,
+    backend: options.Backend = "auto",
+    precision: options.Precision = "auto",
+) -> None:
+    """A board's acceptance test: parity with fp32, held-out risk and p99. A failure exits with status 1."""
+    from .. import benchmarks
+
+    engine, checks = benchmarks.verify(
+        bundle, backend=backend, precision=precision, data=data, n=n, budget_ms=budget_ms
+    )
+    failed = [check.name for check in checks if not check.passed]
+    if as_json:
+        print_json({**vars(engine), "passed": not failed, "checks": [vars(check) for check in checks]})
+    else:
+        rows = [(c.name, f"{c.value:.4g}", f"{c.limit:.4g}", "pass" if c.passed else "FAIL") for c in checks]
+        print_table((str(engine), "measured", "limit", ""), rows)
+    if failed:
+        complain(f"failed: {'; '.join(failed)}")
+        raise Exit(1)
+
+
+def experiment(
+    name: Annotated[str, Argument(help="risk, size, perceptual, krcps, ablation or real.")],
+    out: Annotated[
+        Path, Option(metavar="DIR", help="Keeps the trained models between experiments, and gets the plots.")
+    ] = Path("runs/paper"),
+    bundle: Annotated[
+        str | None, Option(help="Use this bundle, instead of training the clevr preset.")
+    ] = None,
+    data: options.Data = None,
+    n: options.Rows = 5000,
+    settings: options.Settings = None,
+) -> None:
+    """Reproduce one of the papers' experiments."""
+    from ..benchmarks.experiments import Study
+    from ..training.devices import keep_freed_memory
+
+    keep_freed_memory()
+    header, *rows = Study(out, bundle, data, n, settings or ()).run(name)
+    print_table(header, rows)

@@ -1,0 +1,62 @@
+"""PyTorch to ONNX."""
+
+import logging
+import warnings
+from collections.abc import Generator, Mapping
+from contextlib import contextmanager
+
+import onnx
+import onnx_ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript import optimizer
+from torch import Tensor, nn
+
+from ..runtime.graphs import INPUT, OUTPUT
+
+OPSET = 18
+IR_VERSION = 8  # the first with opset 18, which the oldest supported engines read
+
+
+@contextmanager
+def quiet() -> Generator[None]:
+    """The exporter and the quantiser advise on things that do not apply here, some through the root logger."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def trace_inputs(module: nn.Module, inputs: Mapping[str, tuple[Tensor, dict[int, str]]]) -> onnx.ModelProto:
+    """`inputs` has an example for each, and names for its dynamic axes."""
+    with quiet(), torch.no_grad():
+        program = torch.onnx.export(
+            module.eval(),
+            tuple(example for example, _ in inputs.values()),
+            input_names=list(inputs),
+            output_names=[OUTPUT],
+            dynamic_shapes=tuple(axes for _, axes in inputs.values()),
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+        assert program is not None
+        # Fold all that depends on weights alone, however large, so that every kernel is a constant.
+        optimizer.fold_constants(program.model, onnx_shape_inference=True, should_fold=lambda node: True)
+        optimizer.optimize(program.model)
+    ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
+    model = onnx_ir.serde.serialize_model(program.model)
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info, *model.graph.initializer):
+        value.ClearField("metadata_props")
+    model.ir_version = IR_VERSION
+    return model
+
+
+def trace(module: nn.Module, example: Tensor) -> onnx.ModelProto:
+    """A graph of one input and one output, with a dynamic batch. `example` needs two rows or more."""
+    return trace_inputs(module, {INPUT: (example, {0: "batch"})})
