@@ -12,7 +12,7 @@ import torch
 from ..calibration.evaluation import Evaluation, Score, evaluate, random_splits, score
 from ..calibration.observe import Observed
 from ..calibration.plots import risk_histogram, width_bars
-from ..calibration.procedure import secure
+from ..calibration.request import secure
 from ..calibration.samples import Purpose, generate
 from ..export import export
 from ..runtime.bundle import Bundle

@@ -50,7 +50,7 @@ def _quality(models: Sequence[Model], samples: Sequence[Sample]) -> list[dict[st
     found = []
     for model in models:
         with closing(model.engine.open(model.bundle, "encoder", model.threads)) as runner:
-            (rows,) = observe([runner], samples)
+            (rows,) = observe(model.bundle.manifest, [runner], samples)
         calibrated = Calibrated(model.bundle, model.calibration)
         rows = rows.accepted(calibrated.detector)
         scored = vars(score(model.bundle.manifest, rows, calibrated.widen)) if len(rows) else {}

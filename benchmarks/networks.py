@@ -22,7 +22,7 @@ def random_generator(spec: GeneratorSpec, noise: bool = True) -> Generator:
         if isinstance(layer, StyledConv):
             layer.noise_strength.fill_(0.1 * noise)
         elif isinstance(layer, ToRGB):
-            layer.weight *= 0.15  # keeps the picture inside its range
+            layer.weight.mul_(0.15)  # keeps the picture inside its range
     generator.skip_silent_noise()
     return generator.eval().requires_grad_(False)
 
@@ -37,7 +37,7 @@ def settled(encoder: Encoder) -> Encoder:
         if name.endswith("bn3" if encoder.spec.depth == 50 else "bn2") and isinstance(
             block, torch.nn.BatchNorm2d
         ):
-            block.weight *= 0.1  # as in a trained ResNet. An untrained one amplifies rounding chaotically.
+            block.weight.mul_(0.1)  # as in a trained ResNet. An untrained one amplifies rounding chaotically.
     size, channels = encoder.spec.size, 3 + encoder.spec.mask
     coarse = torch.rand(8, channels, 8, 8) * 255
     encoder.train()(torch.nn.functional.interpolate(coarse, size, mode="bilinear").permute(0, 2, 3, 1))
@@ -70,6 +70,5 @@ def random_networks(name: str, seed: int = 0) -> Trained:
 
 
 def write_random_bundle(name: str, folder: Location, seed: int = 0, **options: Any) -> Bundle:
-    return write_bundle(
-        random_networks(name, seed), folder, **{"n": 50 if name == "faces" else 1000} | options
-    )
+    options.setdefault("n", 50 if name == "faces" else 1000)
+    return write_bundle(random_networks(name, seed), folder, **options)

@@ -45,7 +45,9 @@ def _reference(model: Model) -> Engine:
         engine for engine in matching(precision="fp32") if not engine.on_gpu and engine.obstacle() is None
     ]
     return min(
-        working, key=lambda engine: engine.backend == model.backend, default=Engine(model.backend, "fp32")
+        working,
+        key=lambda engine: engine.backend == model.backend,
+        default=Engine(model.engine.backend, "fp32"),
     )
 
 
@@ -55,13 +57,17 @@ def _parity(model: Model, samples: list[Sample]) -> list[Check]:
         closing(model.engine.open(model.bundle, "encoder")) as served,
         closing(reference.open(model.bundle, "encoder")) as exact,
     ):
-        found, expected = (rows.quantiles for rows in observe([served, exact], samples))
+        found, expected = (
+            rows.quantiles for rows in observe(model.bundle.manifest, [served, exact], samples)
+        )
     lower, upper = Calibrated(model.bundle, model.calibration).widen(expected)
     moved = np.mean(np.abs(found - expected).mean((0, 1)) / np.maximum((upper - lower).mean(0), 1e-30))
     results = [model.predict(sample.pixels, sample.mask) for sample in samples[:3]]
     with closing(Painter(model.bundle, reference, None)) as painter:
         drawn = np.stack([painter.draw(painter.styles(result)) for result in results])
-    ratio = psnr(np.stack([model.render(result, model.names[0]).point for result in results]), drawn)
+    ratio = psnr(
+        np.stack([np.asarray(model.render(result, model.names[0]).point) for result in results]), drawn
+    )
     return [
         Check.at_most(
             f"quantiles' distance from {reference}, in interval widths", moved, _PARITY[model.precision]

@@ -189,7 +189,7 @@ def rcps(
         for rows, numbers in problem.parts(needed)
     ]
     # The largest needs no split of delta: it fails only if the hardest stratum's own lambda does.
-    return problem.finish(np.max(lams, axis=0), problem.count)
+    return problem.finish(np.array(lams).max(0), problem.count)
 
 
 def krcps(

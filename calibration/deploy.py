@@ -10,7 +10,8 @@ from ..runtime.graphs import BATCH, INGEST, INPUT, Graph, Profile, Role
 from ..runtime.manifest import Plan
 from ..runtime.painter import generator_engine
 from ..runtime.progress import track
-from .procedure import ROWS, Request, calibrate_engines, rewrite
+from .procedure import ROWS, calibrate_engines, rewrite
+from .request import Request
 
 
 def wanted_plans(
@@ -19,8 +20,8 @@ def wanted_plans(
     """Each graph to build, with its profiles. An encoder has one for single frames and one for batches."""
     exact = Engine("tensorrt", "fp32")
     parts: list[tuple[Role, Engine]] = [("sampler", exact), ("head", exact), ("generator", exact)]
-    parts += [("generator", engine) for engine in generators]
-    parts += [("encoder", engine) for engine in encoders]
+    parts.extend(("generator", engine) for engine in generators)
+    parts.extend(("encoder", engine) for engine in (*encoders, exact))  # widths are compared with fp32's
     plans = {INGEST: [ingest.profile(bundle.manifest.preprocessing)]}
     for role, engine in parts:
         graphs = [

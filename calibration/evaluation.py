@@ -18,7 +18,8 @@ from ..runtime.progress import track
 from ..runtime.promise import Promise
 from .folder import fingerprint, load_entries, read_folder
 from .observe import Observed, observe
-from .procedure import ROWS, secure
+from .procedure import ROWS
+from .request import secure
 from .samples import Purpose, generate
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,6 @@ def random_splits(
 ) -> list[Score]:
     """Calibrate `promise` on half of the rows and score the other half, `count` times."""
     rng, units, scores = np.random.default_rng(seed), np.unique(rows.unit), []
-    rows = rows.without_features()
     for _ in range(count):
         calibrating = np.isin(rows.unit, rng.permutation(units)[: len(units) // 2])
         lam = secure(manifest, promise, rows[calibrating]).lam
@@ -170,9 +170,9 @@ def evaluate(
                 "%s is the folder that was calibrated on, so its risk is no check: use other pictures", data
             )
     with closing(engine.open(opened, "encoder")) as runner:
-        (rows,) = observe([runner], track(samples, "Evaluating", n))
+        (rows,) = observe(manifest, [runner], track(samples, "Evaluating", n))
     calibrated = Calibrated(opened, entry)
-    accepted = rows.accepted(calibrated.detector if domain_check else None).without_features()
+    accepted = rows.accepted(calibrated.detector if domain_check else None)
     if not len(accepted):
         raise CalibrationError(
             "every row is out of domain, so nothing is promised of them: calibrate with --data"

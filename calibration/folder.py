@@ -61,10 +61,10 @@ def read_folder(folder: Location, manifest: Manifest) -> list[Entry]:
         if factor.bounded:
             held = column.clip(*factor.span)
             for row in np.flatnonzero(np.abs(held - column) > 1e-5 * factor.range):
-                low, high = factor.span
+                span = f"{factor.span[0]:g} to {factor.span[1]:g} {factor.unit}".rstrip()
                 raise table.problem(
                     int(row),
-                    f"{factor.name} is {column[row]:g}, outside this bundle's {low:g} to {high:g} {factor.unit}".rstrip(),
+                    f"{factor.name} is {column[row]:g}, outside this bundle's {span}",
                 )
             column[:] = held
     columns = (

@@ -1,146 +1,40 @@
 """Calibrate a bundle's promise on engines of this machine, from those engines' own outputs."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
 from ..runtime.atomic import new_folder
 from ..runtime.bundle import Bundle, Location, content_name
 from ..runtime.calibrated import split_outputs
 from ..runtime.engines import Engine, matching
 from ..runtime.errors import CalibrationError, EngineError, InputError
-from ..runtime.factors import grouped
 from ..runtime.graphs import run_many
 from ..runtime.intervals import Floats, Widener
 from ..runtime.manifest import EngineCalibration, Manifest
 from ..runtime.progress import track
-from ..runtime.promise import Promise
-from ..runtime.schema import main_problem
-from .bounds import rows_needed
-from .control import Calibration, krcps, rcps
+from .control import rcps
 from .detector import fit_detector
-from .folder import Entry, fingerprint, load_entries, read_folder
+from .folder import Entry, fingerprint, load_entries
 from .observe import Observed, observe
-from .samples import Purpose, Sample, generate
+from .request import Request, secure
+from .samples import Purpose, generate
 
 ROWS = 5000
 log = logging.getLogger(__name__)
 
-_HELD_BACK = 0.25  # of a folder's sequences, for the domain check
-_LEAST_HELD_BACK = 20
 
-
-def _group_labels(manifest: Manifest, promise: Promise) -> list[int] | None:
-    """K-RCPS groups: the promise's, else the bundle's if it names any, else None to find them."""
-    if not promise.groups and not any(factor.group for factor in manifest.factors):
-        return None
-    known = {name: [i] for i, name in enumerate(manifest.names)} | grouped(manifest.factors)
-    labels = [-1] * len(manifest.factors)  # factors left unnamed form one more group
-    for number, names in enumerate(promise.groups or [(name,) for name in grouped(manifest.factors)]):
-        for name in names:
-            if name not in known or any(labels[i] >= 0 for i in known[name]):
-                raise InputError(
-                    f"{name!r} is unknown, or in two groups: the factors are {', '.join(manifest.names)}"
-                )
-            for i in known[name]:
-                labels[i] = number
-    return labels
-
-
-def secure(manifest: Manifest, promise: Promise, rows: Observed) -> Calibration:
-    """Find the lambda that keeps `promise` on these rows."""
-    strata = [rows.source] if promise.source == "both" else []
-    strata += [rows.corruption] if promise.per_corruption else []
-    lower, point, upper = rows.quantiles
-    options: dict[str, Any] = {
-        "bound": promise.bound,
-        "scaling": promise.scaling,
-        "sequences": rows.unit if len(np.unique(rows.unit)) < len(rows) else None,
-        "strata": [" ".join(labels) for labels in zip(*strata, strict=True)] if strata else None,
-        "units": [factor.range for factor in manifest.factors],
-    }
-    arrays = rows.truth, point, lower, upper, promise.alpha, promise.delta
-    if promise.method == "rcps":
-        return rcps(*arrays, control=promise.control, **options)
-    return krcps(
-        *arrays,
-        k=promise.k,
-        groups=_group_labels(manifest, promise),
-        allocation=promise.allocation,
-        **options,
-    )
-
-
-@dataclass(frozen=True)
-class Request:
-    """A checked request: the promise to keep, and the rows to keep it from."""
-
-    promise: Promise
-    entries: list[Entry]
-    n: int
-    seed: int
-
-    @staticmethod
-    def of(
-        manifest: Manifest, data: Location | None, n: int, seed: int, changes: dict[str, Any]
-    ) -> "Request":
-        """The bundle's promise, with `changes`. Giving `data` to a generated-only promise moves it to that data."""
-        changes = {name: value for name, value in changes.items() if value is not None}
-        if data is not None and manifest.promise.source == "generated":
-            changes.setdefault("source", "data")
-        if (
-            changes.keys() & {"k", "groups", "allocation"}
-            and changes.setdefault("method", "krcps") != "krcps"
-        ):
-            raise InputError("k, groups and allocation belong to K-RCPS: use method krcps, or leave them out")
-        try:
-            promise = Promise.model_validate(manifest.promise.model_dump() | changes)
-        except ValidationError as error:
-            raise CalibrationError(main_problem(error)) from error
-        if data is None and promise.source != "generated":
-            raise CalibrationError(
-                "this promise rests on labelled pictures: give them with --data DIR, "
-                "or change the promise with --source generated"
-            )
-        if data is not None and promise.source == "generated":
-            raise InputError("--source generated would ignore --data: use data, both or pooled")
-        _group_labels(manifest, promise)
-        needed = rows_needed(
-            promise.alpha,
-            promise.delta,
-            promise.bound,
-            control=promise.control,
-            factors=len(manifest.factors),
-        )
-        if promise.source != "data" and n < needed:
-            raise CalibrationError(f"{n} rows are too few: this promise needs at least {needed}. Raise -n")
-        return Request(promise, [] if data is None else read_folder(data, manifest), n, seed)
-
-    def split_entries(self) -> tuple[list[Entry], list[Entry], list[Entry]]:
-        """Detector, tuning and calibration entries. A sequence is never divided."""
-        if not self.entries or not self.promise.domain_check:
-            return [], [], self.entries
-        clips: dict[object, list[Entry]] = {}
-        for entry in self.entries:
-            clips.setdefault(entry.sequence or entry.file, []).append(entry)
-        units = list(clips.values())
-        np.random.default_rng(self.seed).shuffle(units)
-        held = min(max(int(_HELD_BACK * len(units)), _LEAST_HELD_BACK), 3000)
-        needed = held + rows_needed(self.promise.alpha, self.promise.delta, self.promise.bound)
-        if len(units) < needed:
-            raise CalibrationError(
-                f"{len(units)} labelled rows or sequences are too few: this promise needs at least {needed}, "
-                f"of which {held} fit the domain check. Add some, or use --no-domain-check"
-            )
-        first, second, rest = units[: held // 2], units[held // 2 : held], units[held:]
-        return list(chain(*first)), list(chain(*second)), list(chain(*rest))
+def _tuning_width(manifest: Manifest, tuning: Observed) -> float:
+    """The mean width at a fixed risk. Engines are chosen by it, so it owes nothing to the calibration rows."""
+    lower, point, upper = tuning.quantiles
+    lam = float(rcps(tuning.truth, point, lower, upper, bound="crc").lam)
+    lower, upper = Widener(lam, "multiplicative", manifest.factors)(tuning.quantiles)
+    return max(float(((upper - lower) / [factor.range for factor in manifest.factors]).mean()), 1e-30)
 
 
 def _record(
@@ -151,17 +45,18 @@ def _record(
     fitting: Observed | None,
     tuning: Observed,
     rows: Observed,
+    relative_width: float,
 ) -> tuple[EngineCalibration, dict[str, bytes]]:
     promise, files, scores = request.promise, {}, ()
-    quantiles, features = split_outputs(probes, len(manifest.factors))
+    quantiles, summaries = split_outputs(probes, manifest)
     if fitting is not None:
         sources = np.unique(rows.source)
         detector = fit_detector(
-            fitting.features, [tuning.features[tuning.source == source] for source in sources]
+            fitting.summaries, [tuning.summaries[tuning.source == source] for source in sources]
         )
         data = detector.encode()
         files[content_name(f"domain.{engine.backend}.{engine.precision}", data, ".npz")] = data
-        scores = tuple(detector.score(row) for row in features)
+        scores = tuple(detector.score(row) for row in summaries)
         accepted = rows.accepted(detector)
         for kind in ["source"] * (promise.source == "both") + ["corruption"] * promise.per_corruption:
             for label in sorted(set(getattr(rows, kind)) - set(getattr(accepted, kind))):
@@ -170,10 +65,6 @@ def _record(
                 )
         rows = accepted
     calibration = secure(manifest, promise, rows)
-    # Engines are compared by this width, so it owes nothing to the calibration rows. It is found
-    # at the lambda that gives the tuning rows a fixed risk, so that it is comparable across promises.
-    common = rcps(tuning.truth, *tuning.quantiles[[1, 0, 2]], bound="crc")
-    lower, upper = Widener(float(common.lam), "multiplicative", manifest.factors)(tuning.quantiles)
     entry = EngineCalibration(
         backend=engine.backend,
         precision=engine.precision,
@@ -181,7 +72,7 @@ def _record(
         lam=np.asarray(calibration.lam).tolist(),
         n=calibration.n,
         seed=calibration.seed,
-        tuning_width=float(((upper - lower) / [factor.range for factor in manifest.factors]).mean()),
+        relative_width=relative_width,
         probes=quantiles.swapaxes(0, 1).tolist(),
         probe_scores=scores,
         detector=next(iter(files), None),
@@ -194,30 +85,43 @@ def calibrate_engines(bundle: Bundle, engines: Sequence[Engine], request: Reques
     manifest, promise = bundle.manifest, request.promise
     fitting, tuning, entries = request.split_entries()
     generated = 0 if promise.source == "data" else request.n
+    exact = {engine: Engine(engine.backend, "fp32") for engine in engines}
     with ExitStack() as stack:
-        runners = [stack.enter_context(closing(engine.open(bundle, "encoder"))) for engine in engines]
+        runners = {
+            engine: stack.enter_context(closing(engine.open(bundle, "encoder")))
+            for engine in dict.fromkeys([*engines, *exact.values()])
+        }
 
-        def rows(label: str, purpose: Purpose, count: int, listed: list[Entry]) -> list[Observed]:
-            samples: Iterable[Sample] = (
-                generate(bundle, count, request.seed, purpose, engine=engines[0]) if count else ()
-            )
-            samples = chain(samples, load_entries(listed, manifest))
-            return observe(runners, track(samples, label, count + len(listed)))
+        def rows(
+            label: str, purpose: Purpose, count: int, listed: list[Entry], on: Sequence[Engine] = engines
+        ) -> dict[Engine, Observed]:
+            made = generate(bundle, count, request.seed, purpose, engine=engines[0]) if count else ()
+            samples = track(chain(made, load_entries(listed, manifest)), label, count + len(listed))
+            return dict(zip(on, observe(manifest, [runners[engine] for engine in on], samples), strict=True))
 
         # Generated rows help to fit the detector and to compare precisions, whatever the source.
         extra = min(max(request.n * 2 // 5, 20), 2000)
         calibrating = rows("Calibrating", Purpose.CALIBRATION, generated, entries)
-        tuned = rows("Tuning", Purpose.TUNING, extra, tuning)
+        tuned = rows("Tuning", Purpose.TUNING, extra, tuning, list(runners))
         fitted = (
-            rows("Fitting the domain check", Purpose.DETECTOR, extra, fitting)
-            if promise.domain_check
-            else [None] * len(engines)
+            rows("Fitting the domain check", Purpose.DETECTOR, extra, fitting) if promise.domain_check else {}
         )
-        probes = [run_many(runner, bundle.probes()) for runner in runners]
-    records = [
-        _record(manifest, request, *each)
-        for each in zip(engines, probes, fitted, tuned, calibrating, strict=True)
-    ]
+        records = []
+        for engine in engines:
+            probes = run_many(runners[engine], bundle.probes())
+            width = _tuning_width(manifest, tuned[engine]) / _tuning_width(manifest, tuned[exact[engine]])
+            records.append(
+                _record(
+                    manifest,
+                    request,
+                    engine,
+                    probes,
+                    fitted.get(engine),
+                    tuned[engine],
+                    calibrating[engine],
+                    width,
+                )
+            )
 
     data = fingerprint(request.entries)
     others = [

@@ -50,8 +50,7 @@ class Sample:
 
     @property
     def mask(self) -> Mask | None:
-        missing = self.frame[..., 3:].any(2)
-        return missing if missing.any() else None
+        return self.frame[..., 3] > 0 if self.frame[..., 3:].any() else None
 
 
 def factor_values(factors: Sequence[Factor], styles: Floats) -> Floats:

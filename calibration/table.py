@@ -63,7 +63,8 @@ class Table:
             row, name, cell = marked[0]
             raise self.problem(
                 row,
-                f"{name} is {cell!r}, which may be thousands or decimals: save with commas between cells and decimal points",
+                f"{name} is {cell!r}, which may be thousands or decimals: "
+                "save with commas between cells and decimal points",
             )
         return np.array(values).reshape(len(names), -1).T
 

@@ -9,7 +9,7 @@ import typer
 from . import calibrating, measuring, modelling, serving
 from .printing import complain
 
-_EXTRAS = dict.fromkeys(
+_EXTRAS: dict[str, str] = dict.fromkeys(
     (
         "torch",
         "onnx",

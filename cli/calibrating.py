@@ -149,7 +149,8 @@ def evaluate(
         print_scores("factor", found.by_factor())
         print_scores("corruption", found.by_corruption())
         print(
-            f"Widths are shares of each factor's range. {found.flagged:.1%} of rows were out of domain, and are left out."
+            f"Widths are shares of each factor's range. "
+            f"{found.flagged:.1%} of rows were out of domain, and are left out."
         )
     if write_report and report:
         write_report(found, bundle, report, data)

@@ -27,7 +27,8 @@ def _print_bench(report: dict[str, Any]) -> None:
     machine = report["machine"]
     print(f"{plain(report['bundle'])}: {plain(report['description'])}")
     print(
-        f"{machine['cpu']}, {report['threads']} of {machine['cpus']} CPUs ({' '.join(machine['features'])}), {machine['system']}"
+        f"{machine['cpu']}, {report['threads']} of {machine['cpus']} CPUs "
+        f"({' '.join(machine['features'])}), {machine['system']}"
     )
     print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()) + "\n")
     _print_timings(

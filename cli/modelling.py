@@ -38,7 +38,8 @@ def train(
         complain(f"Trained. Next: semint export {out} --out BUNDLE", None)
     else:
         complain(
-            f"The generator is ready: see {out / 'samples.png'}. Find factors with `semint discover {out}`, add them to the configuration, and train again.",
+            f"The generator is ready: see {out / 'samples.png'}. Find factors with "
+            f"`semint discover {out}`, add them to the configuration, and train again.",
             None,
         )
 
@@ -57,6 +58,7 @@ def discover(
         Path | None, Option(metavar="FILE", help="An image of the generator's size, white on the region.")
     ] = None,
     top: Annotated[int, Option(min=1, help="Channels to show for each attribute.")] = 4,
+    group: Annotated[int, Option(min=1, help="Channels to suggest for each attribute, as a group.")] = 1,
     candidates: Annotated[int, Option(min=1, help="Channels to try for each attribute.")] = 128,
     samples: Annotated[int, Option(min=1, help="Pictures on which to try each.")] = 16,
     seed: options.Seed = 0,
@@ -78,6 +80,7 @@ def discover(
         scorer=scorer,
         region=where,
         top=top,
+        group=group,
         candidates=candidates,
         samples=samples,
         seed=seed,

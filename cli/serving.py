@@ -145,7 +145,8 @@ def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:
     rules, promise = manifest.preprocessing, manifest.promise
     print(f"{plain(opened.label)}: {plain(manifest.description)}")
     print(
-        f"Reads {rules.size} px{' and a mask' * rules.mask}. Draws {manifest.sizes.resolution} px from {manifest.sizes.styles} styles."
+        f"Reads {rules.size} px{' and a mask' * rules.mask}. "
+        f"Draws {manifest.sizes.resolution} px from {manifest.sizes.styles} styles."
     )
     print(f"Corruptions: {plain(', '.join(manifest.corruptions))}")
     print(f"Method: {promise.method}, {promise.bound}, {promise.scaling}. Format {manifest.format}.\n")

@@ -27,7 +27,7 @@ def folded(encoder: Encoder, dtype: torch.dtype) -> Encoder:
 
 
 class EncoderGraph(nn.Module):
-    """uint8 [n, S, S, C] -> [n, 3K + F]: lower, point and upper in each factor's unit, then features."""
+    """uint8 [n, S, S, C] -> [n, 3K + G + F]: lower, point and upper in units, summary, and features."""
 
     def __init__(self, encoder: Encoder, factors: Sequence[Factor]) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class EncoderGraph(nn.Module):
         estimate = self.encoder(frames)
         point = (estimate.point * self.gain + self.shift).maximum(self.least).minimum(self.most)
         offsets = torch.cat([estimate.below, estimate.above], 1) @ self.ends
-        return torch.cat([torch.cat([point] * 3, 1) + offsets, estimate.features], 1)
+        return torch.cat([torch.cat([point] * 3, 1) + offsets, estimate.summary, estimate.features], 1)
 
 
 class HeadGraph(nn.Module):

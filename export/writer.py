@@ -11,7 +11,8 @@ import numpy as np
 import onnx
 import torch
 
-from ..calibration.procedure import ROWS, Request, calibrate_engines, runnable
+from ..calibration.procedure import ROWS, calibrate_engines, runnable
+from ..calibration.request import Request
 from ..calibration.samples import Purpose, generate
 from ..runtime.atomic import new_folder
 from ..runtime.bundle import PROBES, Bundle, Location, encode_probes
@@ -44,6 +45,7 @@ def _manifest(trained: Trained) -> Manifest:
         sizes=Sizes(
             z=generator.z_dim,
             styles=generator.style_dim,
+            summary=encoder.summary,
             features=encoder.features,
             resolution=generator.resolution,
         ),

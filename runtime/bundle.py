@@ -88,6 +88,9 @@ class Bundle:
         if expected is None:
             raise BundleError(f"{self.folder} holds no {name}: {remedy}")
         try:
+            # Model caches and container mounts make every file a link, the manifest too.
+            if path.resolve().parent != self.folder.resolve() and not (self.folder / MANIFEST).is_symlink():
+                raise BundleError(f"{path} is a link to a file outside the bundle: copy the file itself")
             data = path.read_bytes() if path.is_file() and path.stat().st_size == expected.size else None
         except OSError as error:
             raise BundleError(f"cannot read {path}: {error.strerror}") from error

@@ -1,4 +1,4 @@
-"""The out-of-domain check: how unusual a frame's features are, as a calibrated p-value."""
+"""The out-of-domain check: how unusual a frame's summary is, as a calibrated p-value."""
 
 import io
 from bisect import bisect_left
@@ -14,7 +14,7 @@ LEVEL = 0.01
 
 
 class Detector:
-    """A Mahalanobis distance, `|(features - mean) @ whitening|`, ranked among held-out rows' distances.
+    """A Mahalanobis distance, `|(summary - mean) @ whitening|`, ranked among held-out rows' distances.
 
     `references` holds those distances for each data source. A frame need resemble only one source.
     """
@@ -28,8 +28,8 @@ class Detector:
             (scores[-max(int(LEVEL * (len(scores) + 1)), 1)] for scores in self._references), default=np.inf
         )
 
-    def score(self, features: Floats) -> float:
-        white = (features - self.mean).dot(self.whitening)
+    def score(self, summary: Floats) -> float:
+        white = (summary - self.mean).dot(self.whitening)
         return float(white.dot(white)) ** 0.5
 
     def p_value(self, score: float) -> float:
@@ -38,15 +38,17 @@ class Detector:
 
     def encode(self) -> bytes:
         file = io.BytesIO()
-        np.savez(file, self.mean, self.whitening, *(np.float32(scores) for scores in self._references))
+        np.savez(
+            file, self.mean, self.whitening, *(np.array(scores, np.float32) for scores in self._references)
+        )
         return file.getvalue()
 
     @staticmethod
-    def decode(data: bytes, features: int) -> "Detector":
+    def decode(data: bytes, length: int) -> "Detector":
         try:
             mean, whitening, *references = np.load(io.BytesIO(data), allow_pickle=False).values()
             detector = Detector(mean, whitening, references)
-            detector.p_value(detector.score(np.zeros(features, np.float32)))
+            detector.p_value(detector.score(np.zeros(length, np.float32)))
         except Exception as error:  # NumPy and zipfile raise many types on damaged data
             raise BundleError(
                 "the bundle's domain check does not fit its encoder: calibrate again"

@@ -7,6 +7,7 @@ from typing import get_args
 from .backends import driver
 from .bundle import Bundle
 from .errors import EngineError, InputError, SemintError
+from .forks import never_free_after_fork
 from .graphs import Graph, Role, Runner, graph_file
 from .manifest import Backend, EngineCalibration, Manifest, Precision
 
@@ -14,6 +15,12 @@ from .manifest import Backend, EngineCalibration, Manifest, Precision
 def usable_cpus() -> int:
     """The affinity mask, not the machine: a pinned process must not start a thread for every core."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is not None and (not isinstance(threads, int) or threads < 1):
+        raise InputError(f"threads must be a whole number of 1 or more, not {threads!r}")
+    return min(threads or usable_cpus(), usable_cpus())
 
 
 @dataclass(frozen=True)
@@ -52,14 +59,11 @@ class Engine:
 
     def open(self, bundle: Bundle, role: Role, threads: int | None = None, batch: int = 1) -> Runner:
         """Load a graph, and run it once to check that its shapes are the manifest's."""
-        if threads is not None and (not isinstance(threads, int) or threads < 1):
-            raise InputError(f"threads must be a whole number of 1 or more, not {threads!r}")
         self.describe()
         graph = Graph.of(bundle.manifest, role, self.backend, self.precision, batch)
         try:
-            runner = driver(self.backend).open_runner(
-                bundle, graph, min(threads or usable_cpus(), usable_cpus())
-            )
+            runner = driver(self.backend).open_runner(bundle, graph, thread_count(threads))
+            never_free_after_fork(runner)
             runner.input.fill(0)
             output = runner.run()
         except SemintError:

@@ -40,7 +40,7 @@ class Factor(Record):
 
 def check_names(names: Sequence[str], groups: Sequence[str | None]) -> None:
     """Factors, groups and the other columns of truth.csv are looked up in one namespace."""
-    seen = set(TABLE_COLUMNS)
+    seen: set[str] = set(TABLE_COLUMNS)
     for name in (*names, *{group for group in groups if group}):
         if name.casefold() in seen:
             raise ValueError(

@@ -47,7 +47,7 @@ class Graph:
         ends = {
             "encoder": (
                 ((batch, *manifest.preprocessing.shape), np.uint8),
-                ((batch, 3 * len(manifest.factors) + sizes.features), np.float32),
+                ((batch, 3 * len(manifest.factors) + sizes.summary + sizes.features), np.float32),
             ),
             "generator": (styles, ((batch, picture, picture, 3), np.uint8)),
             "sampler": (((batch, sizes.z), np.float32), styles),

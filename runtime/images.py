@@ -16,7 +16,9 @@ from .frames import Mask, Pixels
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 256 << 20
 FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF", "PPM")
-SUFFIXES = frozenset([".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".pnm"])
+SUFFIXES = frozenset(
+    [".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm", ".pnm"]
+)
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
 

@@ -19,10 +19,7 @@ class EngineWarning(UserWarning):
 def too_wide(manifest: Manifest, engine: Engine) -> bool:
     """Whether lower precision costs over 5% in width, as judged on tuning rows."""
     entry = engine.calibration(manifest)
-    exact = [c.tuning_width for c in manifest.calibrations if c.precision == "fp32"]
-    if entry is None or entry.precision == "fp32" or not exact:
-        return False
-    return entry.tuning_width > WIDTH_ALLOWANCE * max(exact)
+    return entry is not None and entry.relative_width > WIDTH_ALLOWANCE
 
 
 def _mend(bundle: Bundle, engine: Engine) -> str:

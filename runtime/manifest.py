@@ -42,6 +42,7 @@ class Preprocessing(Record):
 class Sizes(Record):
     z: Length
     styles: Length
+    summary: Length
     features: Length
     resolution: Side
 
@@ -62,8 +63,8 @@ class EngineCalibration(Record):
     """The bundle's promise, secured on one engine from `n` independent rows.
 
     `probes` is the engine's [frame][lower, point, upper][factor] output on the probe frames, and
-    `probe_scores` their domain scores. `tuning_width` is the mean width on tuning rows, as a share
-    of each factor's range. `detector` names the out-of-domain check's file.
+    `probe_scores` their domain scores. `relative_width` is the mean width over that of fp32, on the
+    same tuning rows. `detector` names the out-of-domain check's file.
     """
 
     backend: Backend
@@ -72,7 +73,7 @@ class EngineCalibration(Record):
     lam: float | tuple[float, ...]
     n: PositiveInt
     seed: NonNegativeInt
-    tuning_width: float
+    relative_width: float
     probes: tuple[tuple[tuple[float, ...], tuple[float, ...], tuple[float, ...]], ...]
     probe_scores: tuple[float, ...] = ()
     detector: FileName | None = None
@@ -86,7 +87,7 @@ class Manifest(Record):
     networks: dict[str, dict[str, JsonValue]]  # each architecture, for the record and for baselines
     factors: Annotated[tuple[Factor, ...], Field(min_length=1)]
     corruptions: Annotated[tuple[str, ...], Field(min_length=1)]
-    files: dict[FileName, File] = {}
+    files: dict[FileName, File] = Field(default_factory=dict)
     plans: tuple[Plan, ...] = ()
     promise: Promise = Promise()
     data: str | None = None  # a fingerprint of the labelled folder behind the promise

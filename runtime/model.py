@@ -14,7 +14,7 @@ from PIL import Image
 from .bundle import Bundle
 from .calibrated import Calibrated
 from .device_frames import is_on_device
-from .engines import Engine, usable_cpus
+from .engines import Engine, thread_count
 from .errors import EngineError, InputError
 from .factors import grouped
 from .frames import Pixels, Region
@@ -47,7 +47,7 @@ class Model:
         self.backend, self.precision = engine.backend, engine.precision
         self.factors, self.names, self.promise = manifest.factors, manifest.names, manifest.promise
         self.guarantee = str(manifest.promise)
-        self.threads = min(threads or usable_cpus(), usable_cpus())
+        self.threads = thread_count(threads)
         self.engine, self._encoder, self._calibrated = engine, encoder, calibrated
         self.calibration = calibrated.entry
         self._rules = manifest.preprocessing
@@ -119,9 +119,8 @@ class Model:
         region: Region | None = None,
     ) -> list[Result]:
         """`predict` for each of `images`, a sequence or an array [n, H, W, 3], at higher throughput."""
-        if isinstance(images, ImageLike) and not (
-            isinstance(images, np.ndarray) and images.shape[2:] not in ((), (3,), (4,))
-        ):
+        one_array = isinstance(images, np.ndarray) and images.shape[2:] in ((), (1,), (3,), (4,))
+        if one_array or isinstance(images, str | os.PathLike | bytes | Image.Image):
             raise InputError("predict_batch takes a sequence of images: for one image, call predict")
         images = list(images)
         masks = [None] * len(images) if masks is None else list(masks)

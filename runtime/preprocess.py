@@ -41,9 +41,8 @@ def prepare(
 ) -> Pixels:
     """A new uint8 frame of `rules.shape`."""
     size, transparent = rules.size, None
-    if is_nv12(layout) or layout != "rgb":
-        if not isinstance(image, np.ndarray):
-            raise InputError(f"layout={layout!r} describes an array: files and PIL images know their own")
+    if layout != "rgb" and not isinstance(image, np.ndarray):
+        raise InputError(f"layout={layout!r} describes an array: files and PIL images know their own")
     if is_nv12(layout) and isinstance(image, np.ndarray):
         check_layout(image.shape, image.dtype)
         shape = (nv12_height(image.shape), image.shape[1])

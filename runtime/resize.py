@@ -5,6 +5,7 @@ ratio, which is under two. It is linear and separable, so a GPU graph can do the
 """
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +35,7 @@ def resample_rows(pixels: NDArray[np.uint8] | NDArray[np.float32], size: int) ->
         # Summing a large frame in 16 bits is several times faster than in floats.
         exact = np.uint16 if pixels.dtype == np.uint8 and block <= 257 else np.float32
         rows = pixels[covered].reshape(-1, block, *pixels.shape[1:]).sum(1, dtype=exact)
-    out = rows[before] * ((1 - mix) / np.float32(block))
+    out: NDArray[Any] = rows[before] * ((1 - mix) / np.float32(block))
     if mix.any():
         out += rows[after] * (mix / np.float32(block))
     return out

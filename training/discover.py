@@ -139,28 +139,21 @@ def _by_region(lab: _Lab, region: Mask, candidates: int) -> list[Finding]:
     return findings
 
 
-def _suggestions(findings: list[Finding]) -> str:
-    """TOML that takes each target's best channel, with the runners-up as comments."""
-    lines, chosen = [], {}
+def _suggestions(findings: list[Finding], group: int) -> str:
+    """TOML that takes each target's best `group` channels. A channel goes to the target that it suits best."""
+    chosen: dict[str, list[Finding]] = {found.target: [] for found in findings}
+    taken = set()
     for found in sorted(findings, key=lambda found: -found.specificity):
-        if found.target not in chosen and (found.layer, found.channel) not in {
-            (f.layer, f.channel) for f in chosen.values()
-        }:
-            chosen[found.target] = found
-    for target, best in chosen.items():
-        lines += [
-            "",
-            "[[factors]]",
-            f"name = {json.dumps(target, ensure_ascii=False)}",
-            f"layer = {best.layer}",
-            f"channel = {best.channel}",
-        ]
-        lines += ["reverse = true"] * (best.effect < 0)
-        lines += [
-            f"# or layer {f.layer}, channel {f.channel}: effect {f.effect:+.2f}"
-            for f in findings
-            if f.target == target and f is not best
-        ]
+        if len(chosen[found.target]) < group and (found.layer, found.channel) not in taken:
+            taken.add((found.layer, found.channel))
+            chosen[found.target].append(found)
+    lines = []
+    for target, members in chosen.items():
+        for number, found in enumerate(members, 1):
+            names = {"name": f"{target} {number}", "group": target} if group > 1 else {"name": target}
+            fields = names | {"layer": found.layer, "channel": found.channel, "reverse": found.effect < 0}
+            lines += ["", "[[factors]]"]
+            lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -171,6 +164,7 @@ def discover(
     scorer: Scorer | None = None,
     region: Mask | None = None,
     top: int = 4,
+    group: int = 1,
     candidates: int = 128,
     samples: int = 16,
     seed: int = 0,
@@ -178,8 +172,9 @@ def discover(
     """Rank channels for each attribute of `scorer`, or for a `region` (true inside, at the generator's size).
 
     Writes sheet.png, for naming them by eye, and factors.toml, to add to a training configuration.
+    That has one factor for each target, or a `group` of so many.
     """
-    if (scorer is None) == (region is None) or min(top, candidates, samples) < 1:
+    if (scorer is None) == (region is None) or min(top, group, candidates, samples) < 1:
         raise InputError("give either --scores or --region, and counts of 1 or more")
     with new_folder(Path(out)) as folder:
         lab = _Lab(
@@ -195,7 +190,7 @@ def discover(
         best = [
             f
             for target in dict.fromkeys(f.target for f in findings)
-            for f in [g for g in ranked if g.target == target][:top]
+            for f in [g for g in ranked if g.target == target][: max(top, group)]
         ]
         rows = []
         for found in best:
@@ -209,5 +204,5 @@ def discover(
             for f in best
         ]
         contact_sheet(rows, labels).save(folder / "sheet.png")
-        (folder / "factors.toml").write_text(_suggestions(best), "utf-8")
+        (folder / "factors.toml").write_text(_suggestions(best, group), "utf-8")
     return best

@@ -97,7 +97,7 @@ def train_encoder(
     def take_step(step: int, rng: np.random.Generator) -> float:
         pictures, styles = pool.next_batch(rng)
         for picture, frame in zip(pictures, frames, strict=True):
-            pixels, mask = corruptions[rng.integers(len(corruptions))](picture, rng)
+            pixels, mask = corruptions[int(rng.integers(len(corruptions)))](picture, rng)
             if mask is None and rng.random() < config.resave:
                 pixels = resaved(pixels, rng)
             pack(pixels, mask, frame)

@@ -28,14 +28,23 @@ class EncoderSpec:
     features: int = 512
     mask: bool = False
 
+    @property
+    def summary(self) -> int:
+        return self.widths[1] * (4 if self.depth == 50 else 1)
+
 
 class Estimate(NamedTuple):
-    """Standardised outputs for the K factors, [n, K] each, and the [n, F] features behind them."""
+    """Standardised outputs for the K factors, [n, K] each, and the [n, F] features behind them.
+
+    `summary` [n, G] is the second stage's mean activation, for the domain check. Later layers have
+    learnt to ignore all but the factors, and so map a blank frame among the familiar ones.
+    """
 
     point: Tensor
     below: Tensor
     above: Tensor
     features: Tensor
+    summary: Tensor
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -88,11 +97,12 @@ class Backbone(nn.Module):
                 self.outputs = block.outputs
             self.add_module(f"layer{stage + 1}", blocks)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.pool(F.relu(self.bn1(self.conv1(x))))
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The second stage's output, and the last one's."""
+        stages = [self.pool(F.relu(self.bn1(self.conv1(x))))]
         for stage in range(1, 5):
-            x = self.get_submodule(f"layer{stage}")(x)
-        return x
+            stages.append(self.get_submodule(f"layer{stage}")(stages[-1]))
+        return stages[2], stages[4]
 
 
 class Encoder(nn.Module):
@@ -124,16 +134,16 @@ class Encoder(nn.Module):
         """The backbone runs in its weights' type, or under autocast to `dtype`. Heads stay in fp32."""
         x = frames.to(self.backbone.conv1.weight.dtype).permute(0, 3, 1, 2)
         if dtype in (None, torch.float32):
-            x = self.backbone(x)
+            middle, x = self.backbone(x)
         else:
             with torch.autocast(x.device.type, dtype):
-                x = self.backbone(x)
+                middle, x = self.backbone(x)
         x = F.leaky_relu(self.squeeze(x.float()), 0.2)
         features = F.leaky_relu(self.hidden(x.flatten(1)), 0.2)
         point = F.linear(features, self.point.weight[self.channels], self.point.bias[self.channels])
         # Positive distances from the point, so quantiles cannot cross.
         below, above = self.spread(features).clamp(-8, 3).exp().chunk(2, 1)
-        return Estimate(point, below, above, features)
+        return Estimate(point, below, above, features, middle.float().mean((2, 3)))
 
     def styles(self, features: Tensor) -> Tensor:
         """[n, F] -> the best guess at all styles, [n, D]."""

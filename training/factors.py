@@ -76,7 +76,8 @@ def resolve_factors(config: Config, generator: Generator) -> list[Factor]:
         wanted = ffhq_factors(spec, config.ffhq_config_f)
         if not config.ffhq_config_f:
             log.warning(
-                "Channels are reported by number. If these are NVIDIA's FFHQ config-f weights, set ffhq_config_f=true to name them"
+                "Channels are reported by number. If these are NVIDIA's FFHQ config-f weights, "
+                "set ffhq_config_f=true to name them"
             )
     means, deviations = style_moments(generator)
     factors = []

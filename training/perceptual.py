@@ -116,7 +116,8 @@ class Identity:
     def __call__(self, first: Tensor, second: Tensor) -> Tensor:
         """FFHQ-aligned [n, 3, H, W] in [-1, 1], twice -> [n]."""
         faces = (F.adaptive_avg_pool2d(images, 256)[..., 35:223, 32:220] for images in (first, second))
-        return 1 - F.cosine_similarity(*(self._embed(F.adaptive_avg_pool2d(face, 112)) for face in faces))
+        one, other = (self._embed(F.adaptive_avg_pool2d(face, 112)) for face in faces)
+        return 1 - F.cosine_similarity(one, other)
 
 
 class PictureLoss:

@@ -149,7 +149,10 @@ def train(source: Config | str | Path, out: Location, settings: Sequence[str] = 
 
 def _description(config: Config) -> str:
     if config.generator.scene:
-        return f"Synthetic {config.generator.scene} scenes only. The generator is fitted to a renderer, not adversarially trained."
+        return (
+            f"Synthetic {config.generator.scene} scenes only. "
+            "The generator is fitted to a renderer, not adversarially trained."
+        )
     if config.generator.images:
         return f"A StyleGAN2 trained adversarially on the folder {Path(config.generator.images).name}."
     return f"A StyleGAN2 read from {Path(config.generator.checkpoint or '').name}."

@@ -97,20 +97,23 @@ class StyledConv(nn.Module):
         self.noisy = True
 
     def forward(self, x: Tensor, style: Tensor) -> Tensor:
-        # Styles and demodulation stay in fp32. Demodulation cancels any scale on the style or the
-        # kernel, so both are normalised, which keeps a half-precision convolution in range.
+        # Styles and demodulation stay in fp32. The epsilon is a floor, not a term, because ONNX's
+        # optimiser drops a term so near zero.
         unit = 1 / math.sqrt(self.weight[0].numel())
-        peak = style.abs().amax(1, keepdim=True) + EPSILON  # [n, 1]
-        energy = style.square() @ self.weight.square().sum((2, 3)).T  # [n, out]
-        restore = torch.rsqrt(energy + EPSILON) * peak * (GAIN / unit)
+        if x.dtype == torch.float16:
+            # Demodulation cancels any scale on the style, so this one keeps the convolution in range.
+            style = style / style.abs().amax(1, keepdim=True).clamp(min=EPSILON)
+        # Leaky ReLU commutes with its positive gain, which is folded into the constants before it.
+        scale = (unit / GAIN) ** 2
+        energy = style.square() @ (self.weight.square().sum((2, 3)).T * scale)  # [n, out]
+        restore = torch.rsqrt(energy.clamp(min=EPSILON * scale))
         kernel = (self.weight * unit).to(x.dtype)
-        x = x * (style / peak).to(x.dtype)[:, :, None, None]
+        x = x * style.to(x.dtype)[:, :, None, None]
         if self.up:
             x = F.conv_transpose2d(x, kernel.transpose(0, 1), stride=2)
             x = F.conv2d(x, self.blur.to(x.dtype), padding=1, groups=self.blur.shape[0])
         else:
             x = F.conv2d(x, kernel, padding=1)
-        # Leaky ReLU commutes with its positive gain, which is folded into the three terms.
         x = x * restore.to(x.dtype)[:, :, None, None] + (self.bias * GAIN).to(x.dtype)[:, None, None]
         if self.noisy:
             x = x + (self.noise * (self.noise_strength * GAIN)).to(x.dtype)

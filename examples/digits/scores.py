@@ -5,7 +5,7 @@ import numpy as np
 
 def scores(pictures):
     """uint8 [n, H, W, 3] -> a dict of [n] arrays."""
-    ink = pictures.mean(3) / 255
+    ink = (pictures.mean(3) / 255 * 2 - 0.5).clip(0, 1)  # a faint haze is not ink
     mass = ink.sum((1, 2), keepdims=True) + 1e-6
 
     def mean(values):

@@ -84,7 +84,7 @@ class Resources:
     def pinned(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         pointer = int(self._own("cudaHostAlloc", "cudaFreeHost", size, cudart.cudaHostAllocDefault))
-        return np.frombuffer((ctypes.c_byte * size).from_address(pointer), dtype).reshape(shape)
+        return np.frombuffer(memoryview((ctypes.c_byte * size).from_address(pointer)), dtype).reshape(shape)
 
     def captured(self, enqueue: Callable[[int], None], stream: int) -> Callable[[int], None] | None:
         """`enqueue` as a CUDA graph to launch on any stream, or None if it cannot be captured."""

@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 
 from ..bundle import Bundle
 from ..errors import EngineError
+from ..forks import never_free_after_fork
 from ..graphs import Graph
 from ..manifest import Precision
 
 
 @cache
 def _started() -> tuple[ov.Core, int]:
-    return ov.Core(), os.getpid()
+    core = ov.Core()
+    never_free_after_fork(core)
+    return core, os.getpid()
 
 
 def _core() -> ov.Core:

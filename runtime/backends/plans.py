@@ -101,7 +101,8 @@ class Binding:
     ) -> None:
         def fits(profile: Profile) -> bool:
             return all(
-                np.all(np.clip(shape, *profile[name][::2]) == shape) for name, (_, shape) in inputs.items()
+                np.all(np.clip(shape, profile[name][0], profile[name][2]) == shape)
+                for name, (_, shape) in inputs.items()
             )
 
         index = _require(

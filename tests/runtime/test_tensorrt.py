@@ -1,0 +1,303 @@
+"""The TensorRT execution path, against the strict fake."""
+
+import gc
+import inspect
+import threading
+import warnings
+from contextlib import closing
+
+import numpy as np
+import pytest
+from helpers import ends
+
+pytest.importorskip("tensorrt_rtx")
+
+import fake_gpu
+import tensorrt_rtx
+from cuda.bindings import runtime as real_cudart
+from fake_gpu import DeviceArray, DlpackArray, Misuse
+
+from semint.benchmarks import verify
+from semint.calibration import build, calibrate
+from semint.runtime import BundleError, EngineError, EngineWarning, InputError, load
+from semint.runtime.backends import cudart, tensorrt
+from semint.runtime.bundle import Bundle
+from semint.runtime.engines import Engine
+from semint.runtime.preprocess import prepare
+
+IMAGE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+
+
+@pytest.fixture
+def trt(monkeypatch):
+    fake = fake_gpu.install(monkeypatch)
+    yield fake
+    gc.collect()
+    assert fake.cuda.leaks() == 0
+    assert not fake.alive
+
+
+@pytest.fixture(scope="module")
+def deployed(tiny, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        fake = fake_gpu.install(patch)
+        built = build(tiny.folder, tmp_path_factory.mktemp("board") / "deployed", n=600)
+        assert fake.cuda.leaks() == 0
+    return built
+
+
+@pytest.fixture
+def served(trt, deployed):
+    with load(deployed.folder, backend="tensorrt", precision="fp32") as model:
+        yield model
+
+
+def test_the_fakes_names_are_the_real_bindings():
+    for fake in (fake_gpu.IExecutionContext, fake_gpu.ICudaEngine, fake_gpu.Runtime):
+        assert {name for name in vars(fake) if not name.startswith("_")} <= set(
+            dir(getattr(tensorrt_rtx, fake.__name__))
+        )
+    assert hasattr(tensorrt_rtx.ExecutionContextAllocationStrategy, "USER_MANAGED")
+    for name, member in vars(fake_gpu.Cudart).items():
+        if name.startswith("cuda"):
+            real = getattr(real_cudart, name)
+            if inspect.isclass(member):
+                assert set(member.__members__) <= set(dir(real))
+            elif callable(member):
+                original = inspect.getclosurevars(member).nonlocals.get("function", member)
+                assert len(inspect.signature(original).parameters) - 1 == len(
+                    inspect.signature(real).parameters
+                ), name
+
+
+def test_build_records_and_calibrates_every_plan(deployed, tiny):
+    manifest = deployed.manifest
+    assert {c.precision for c in manifest.calibrations if c.backend == "tensorrt"} == {"fp32", "fp16", "int8"}
+    assert manifest.calibrations[: len(tiny.manifest.calibrations)] == tiny.manifest.calibrations
+    assert {plan.graph for plan in manifest.plans} == {
+        n for n in tiny.manifest.files if n.endswith(".onnx")
+    } - {"encoder.int8.onnx"}
+    for plan in manifest.plans:
+        assert (plan.tensorrt, plan.gpu) == ("tensorrt 10.3.0", "Fake GPU (sm87)")
+        assert plan.graph_sha256 == manifest.files[plan.graph].sha256
+
+
+def test_results_match_the_cpu_and_own_their_memory(served, tiny, trt):
+    first = served.predict(IMAGE)
+    trt.cuda.calls.clear()
+    served.predict(IMAGE[::-1])
+    assert [name for name in trt.cuda.calls if name != "cudaGetDevice"] == [
+        "cudaGraphLaunch",
+        "cudaStreamSynchronize",
+    ]
+    batch = served.predict_batch([IMAGE] * 17)
+    picture = np.asarray(served.render(first, "pair").upper, int)
+    served.close()
+    with load(tiny.folder, backend="onnxruntime", precision="fp32") as cpu:
+        expected = cpu.predict(IMAGE)
+        assert np.abs(picture - np.asarray(cpu.render(first, "pair").upper)).max() <= 1
+    for result in (first, *batch):
+        np.testing.assert_allclose(result.point, expected.point, atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_verify_passes(trt, deployed, precision):
+    engine, checks = verify(
+        deployed.folder, backend="tensorrt", precision=precision, n=300, seconds=0.1, budget_ms=1e6
+    )
+    assert engine == Engine("tensorrt", precision)
+    assert all(check.passed for check in checks), checks
+
+
+def test_auto_prefers_the_gpu_and_a_dropped_model_frees_it(trt, deployed):
+    model = load(deployed.folder)
+    assert model.backend == "tensorrt"
+    model.panel(model.predict(IMAGE))
+    assert trt.cuda.leaks() > 0
+
+
+CAMERAS = [
+    ("rgb", (32, 32, 3), None),
+    ("rgb", (1080, 1920, 3), None),
+    ("bgr", (75, 131, 3), (7, 3, 100, 61)),
+    ("rgba", (131, 75, 4), None),
+    ("bgra", (9, 11, 4), None),
+    ("rgb", (50, 70), None),
+    ("nv12", (108, 130), None),
+    ("nv12-709", (162, 192), (11, 5, 99, 99)),
+]
+
+
+@pytest.mark.parametrize("protocol", [lambda array: array, DlpackArray], ids=["interface", "dlpack"])
+@pytest.mark.parametrize(("layout", "shape", "region"), CAMERAS)
+def test_gpu_frames_match_the_host_and_stay_on_the_gpu(served, trt, protocol, layout, shape, region):
+    rng, cuda, rules = np.random.default_rng(1), trt.cuda, served.bundle.manifest.preprocessing
+    size = (shape[0] * 2 // 3, shape[1]) if layout.startswith("nv12") else shape[:2]
+    mask = np.zeros(size, bool)
+    mask[: size[0] // 2] = True
+    camera, caller = cuda.cudaStreamCreateWithFlags(1)[1], cuda.cudaStreamCreateWithFlags(1)[1]
+    for masked, stream in ((mask, None), (None, caller), (None, 0), (None, camera)):
+        pixels = rng.integers(0, 256, shape, np.uint8)
+        frame = DeviceArray(cuda, pixels, padding=13, stream=camera)
+        cuda.host_bytes = 0
+        result = served.predict(protocol(frame), masked, layout=layout, region=region, stream=stream)
+        on_gpu = fake_gpu.view(served._encoder.device_input, 32 * 32 * 4).reshape(rules.shape).astype(int)
+        difference = np.abs(on_gpu - prepare(rules, pixels, masked, layout, region))
+        assert difference.max() <= 1
+        assert difference.mean() < 0.02
+        assert result.frame is None
+        frame.free()
+    assert cuda.host_bytes == served._encoder._output.nbytes
+    served.panel(result)
+    cuda.cudaStreamDestroy(camera)
+    cuda.cudaStreamDestroy(caller)
+
+
+def test_many_camera_sizes_do_not_accumulate(served, trt):
+    held = []
+    for side in range(40, 50):
+        frame = DeviceArray(trt.cuda, np.zeros((side, side, 3), np.uint8))
+        trt.cuda.cudaStreamSynchronize(fake_gpu.LEGACY)
+        served.predict(frame)
+        frame.free()
+        held.append(trt.cuda.leaks())
+    assert held[-1] == held[4]
+
+
+def test_ambiguous_gpu_frames_are_refused(served, trt, model):
+    frame = DeviceArray(trt.cuda, IMAGE)
+    with pytest.raises(InputError, match="backend='tensorrt'"):
+        model.predict(frame)
+    for change, cause in (
+        ({"typestr": "<f4"}, "float32"),
+        ({"strides": (192, 6, 1)}, "contiguous"),
+        ({"shape": (3, 32, 32)}, "channels first"),
+    ):
+        broken = type("Frame", (), {"__cuda_array_interface__": frame.__cuda_array_interface__ | change})()
+        with pytest.raises(InputError, match=cause):
+            served.predict(broken)
+    served.predict(frame)
+    frame.free()
+
+
+def test_another_threads_device_is_left_as_it_was(served, trt):
+    found = []
+
+    def work():
+        trt.cuda.cudaSetDevice(1)
+        found.extend([served.predict(IMAGE), trt.cuda.cudaGetDevice()[1]])
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert found[1] == 1
+    np.testing.assert_array_equal(ends(found[0]), ends(served.predict(IMAGE)))
+
+
+def test_a_plan_that_cannot_be_captured_is_enqueued(trt, deployed):
+    trt.capturable = False
+    with load(deployed.folder, backend="tensorrt") as model:
+        model.predict(IMAGE)
+    assert "cudaGraphLaunch" not in trt.cuda.calls
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cudaMalloc",
+        "cudaHostAlloc",
+        "cudaStreamCreateWithFlags",
+        "cudaEventCreateWithFlags",
+        "cudaMemcpyAsync",
+        "cudaStreamBeginCapture",
+        "cudaGraphInstantiate",
+        "cudaGraphLaunch",
+        "deserialize_cuda_engine",
+        "create_execution_context",
+        "set_input_shape",
+        "set_tensor_address",
+        "execute_async_v3",
+    ],
+)
+def test_every_failure_is_an_error_and_leaks_nothing(trt, deployed, name):
+    trt.failing = trt.cuda.failing = {name}
+    with pytest.raises(EngineError, match=r"CUDA failed|TensorRT (could not|cannot)"):
+        load(deployed.folder, backend="tensorrt", precision="fp32")
+
+
+@pytest.mark.parametrize("change", ["version", "gpu", "graph"])
+def test_a_stale_plan_names_the_command(trt, deployed, tmp_path, change):
+    bundle = deployed.copied(tmp_path)
+    if change == "version":
+        trt.__version__ = "11.4.1"
+    elif change == "gpu":
+        trt.cuda.name = b"Another GPU"
+    else:
+        bundle.updated(
+            {}, plans=tuple(plan.model_copy(update={"graph_sha256": "0"}) for plan in bundle.manifest.plans)
+        )
+    with pytest.raises(EngineError, match=r"stale.*semint build"):
+        load(tmp_path, backend="tensorrt")
+    with pytest.warns(EngineWarning, match="semint build"), load(tmp_path) as model:
+        assert not model.engine.on_gpu
+
+
+def test_a_damaged_plan_is_mended_by_the_command_that_it_names(trt, deployed, tmp_path):
+    bundle = deployed.copied(tmp_path)
+    (tmp_path / bundle.manifest.plans[-1].file).write_bytes(b"damaged")
+    with pytest.raises(BundleError, match="semint build"):
+        load(tmp_path)
+    mended = build(tmp_path, tmp_path, precision="fp16", n=300)
+    assert {path.name for path in tmp_path.iterdir()} == {*mended.manifest.files, "manifest.json"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert load(tmp_path).engine == Engine("tensorrt", "fp16")
+
+
+def test_a_failed_build_changes_nothing(trt, tiny_copy, tmp_path):
+    trt.failing = {"execute_async_v3"}
+    for out in (tmp_path / "out", tiny_copy.folder):
+        with pytest.raises(EngineError):
+            build(tiny_copy.folder, out, precision="fp32", n=100)
+    assert [path.name for path in tmp_path.iterdir()] == ["tiny"]
+    assert Bundle.open(tiny_copy.folder).manifest == tiny_copy.manifest
+
+
+def test_load_and_calibrate_never_build(trt, tiny):
+    with pytest.raises(Exception, match="semint build"):
+        load(tiny.folder, backend="tensorrt")
+    with pytest.raises(EngineError, match="semint build"):
+        calibrate(tiny.folder, backend="tensorrt")
+
+
+class TestTheFakeIsStrict:
+    @pytest.fixture
+    def runner(self, trt, deployed):
+        with closing(Engine("tensorrt", "fp32").open(deployed, "encoder")) as opened:
+            yield opened
+
+    def test_a_missing_synchronise(self, runner, monkeypatch):
+        stale = runner.run().copy()
+        runner.input[...] = 200
+        with monkeypatch.context() as patch:
+            patch.setattr(tensorrt, "call", lambda *args: None)
+            assert np.array_equal(runner.run(), stale)
+        with pytest.raises(Misuse, match="work is queued"):
+            cudart.call("cudaFree", runner.device_input)
+        assert not np.array_equal(runner.run(), stale)
+
+    def test_a_reused_buffer(self, runner):
+        cudart.upload(runner.device_input, runner.input, runner.stream)
+        runner.input[...] = 9
+        with pytest.raises(Misuse, match="reused"):
+            cudart.call("cudaStreamSynchronize", runner.stream)
+
+    def test_a_wrong_order(self, runner):
+        context = runner.binding._held[0]._engine.create_execution_context(None)
+        with pytest.raises(Misuse, match="before it was set up"):
+            context.execute_async_v3(runner.stream)
+
+    def test_a_leak(self, trt):
+        address = cudart.call("cudaMalloc", 8)
+        assert trt.cuda.leaks() == 1
+        cudart.call("cudaFree", address)

@@ -1,0 +1,412 @@
+"""A strict stand-in for the CUDA runtime and TensorRT, which computes on the CPU.
+
+Work on a stream is deferred until that stream is synchronised, so code that forgets to wait reads
+stale memory, as it would on a GPU. Misuse raises `Misuse`. It says nothing of real kernels or speed.
+"""
+
+import ctypes
+import enum
+import itertools
+import json
+import math
+import threading
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime as ort
+
+LEGACY = 1
+
+
+class Misuse(BaseException):
+    """Not an Exception, so that the code under test cannot swallow it."""
+
+
+def require(condition, message):
+    if not condition:
+        raise Misuse(message)
+
+
+def view(address, size):
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+
+def status(function):
+    """Gives a result the bindings' form, or fails as the test has asked."""
+
+    def call(self, *args):
+        self.calls.append(function.__name__)
+        if function.__name__ in self.failing:
+            return self.cudaError_t.cudaErrorUnknown, None
+        result = function(self, *args)
+        if isinstance(result, self.cudaError_t):
+            return result, None
+        return (self.cudaError_t.cudaSuccess, *(() if result is None else (result,)))
+
+    return call
+
+
+class Cudart:
+    cudaError_t = enum.IntEnum("cudaError_t", "cudaSuccess cudaErrorUnknown", start=0)
+    cudaMemcpyKind = enum.Enum(
+        "cudaMemcpyKind", "cudaMemcpyHostToDevice cudaMemcpyDeviceToHost cudaMemcpyDeviceToDevice"
+    )
+    cudaStreamCaptureMode = enum.Enum("cudaStreamCaptureMode", "cudaStreamCaptureModeThreadLocal")
+    cudaStreamNonBlocking, cudaEventDisableTiming, cudaHostAllocDefault = 1, 2, 0
+
+    def __init__(self):
+        self.name, self.calls, self.failing, self.host_bytes = b"Fake GPU", [], set(), 0
+        self.device, self.pinned, self.freed = {}, {}, []
+        self.streams, self.events, self.graphs, self.executables = {LEGACY: []}, {}, {}, {}
+        self.capturing, self.spoilt = None, False
+        self.handles, self.thread = itertools.count(100), threading.local()
+
+    def leaks(self):
+        kinds = (self.device, self.pinned, self.events, self.graphs, self.executables)
+        return sum(map(len, kinds)) + len(self.streams) - 1
+
+    def check_device(self, address, size):
+        inside = any(
+            start <= address and address + size <= start + len(block) for start, block in self.device.items()
+        )
+        require(inside, "not inside a live device allocation")
+        return view(address, size)
+
+    def submit(self, stream, work):
+        require(stream in self.streams, "not a live stream")
+        (
+            self.capturing[1] if self.capturing and self.capturing[0] == stream else self.streams[stream]
+        ).append(work)
+
+    def allocate(self, pool, size):
+        require(self.capturing is None, "allocation during capture")
+        raw = np.full(size + 256, 0xAB, np.uint8)
+        block = raw[-raw.ctypes.data % 256 :][:size]
+        pool[block.ctypes.data] = block
+        return block.ctypes.data
+
+    def free(self, pool, address):
+        require(address in pool, "freed twice, or by the wrong function")
+        require(not any(self.streams.values()), "freed while work is queued")
+        self.freed.append(pool.pop(address))
+        self.freed[-1][:] = 0xFF
+
+    def create(self, pool, content):
+        handle = next(self.handles)
+        pool[handle] = content
+        return handle
+
+    def destroy(self, pool, handle):
+        require(handle in pool, "destroyed twice")
+        del pool[handle]
+
+    def cudaGetErrorString(self, error):
+        return self.cudaError_t.cudaSuccess, b"unknown error"
+
+    @status
+    def cudaGetLastError(self):
+        pass
+
+    @status
+    def cudaGetDeviceCount(self):
+        return 2
+
+    @status
+    def cudaGetDevice(self):
+        return getattr(self.thread, "device", 0)
+
+    @status
+    def cudaSetDevice(self, device):
+        self.thread.device = device
+
+    @status
+    def cudaGetDeviceProperties(self, device):
+        return SimpleNamespace(name=self.name, major=8, minor=7)
+
+    @status
+    def cudaMalloc(self, size):
+        return self.allocate(self.device, size)
+
+    @status
+    def cudaFree(self, address):
+        self.free(self.device, address)
+
+    @status
+    def cudaHostAlloc(self, size, flags):
+        return self.allocate(self.pinned, size)
+
+    @status
+    def cudaFreeHost(self, address):
+        self.free(self.pinned, address)
+
+    @status
+    def cudaStreamCreateWithFlags(self, flags):
+        return self.create(self.streams, [])
+
+    @status
+    def cudaStreamDestroy(self, stream):
+        require(not self.streams.get(stream), "a stream was destroyed with work queued")
+        self.destroy(self.streams, stream)
+
+    @status
+    def cudaStreamSynchronize(self, stream):
+        require(self.capturing is None, "synchronised during capture")
+        while self.streams[stream]:
+            self.streams[stream].pop(0)()
+
+    @status
+    def cudaEventCreateWithFlags(self, flags):
+        return self.create(self.events, None)
+
+    @status
+    def cudaEventDestroy(self, event):
+        self.destroy(self.events, event)
+
+    @status
+    def cudaEventRecord(self, event, stream):
+        require(event in self.events, "not a live event")
+        self.events[event] = stream
+
+    @status
+    def cudaStreamWaitEvent(self, stream, event, flags):
+        source = self.events[event]
+        require(source is not None, "waited for an event that was never recorded")
+        self.submit(stream, lambda: self.cudaStreamSynchronize(source))
+
+    @status
+    def cudaMemcpyAsync(self, target, source, size, kind, stream):
+        uploading = kind is self.cudaMemcpyKind.cudaMemcpyHostToDevice
+        host = source if uploading else target
+        require(host in self.pinned or not self.capturing, "pageable memory during capture")
+        snapshot = view(source, size).copy() if uploading and not self.capturing else None
+        was_pinned = host in self.pinned
+
+        def work():
+            require(host in self.pinned or not was_pinned, "a freed host buffer was used")
+            self.check_device(target if uploading else source, size)
+            require(
+                snapshot is None or np.array_equal(snapshot, view(source, size)),
+                "a host buffer was reused before its copy ran",
+            )
+            view(target, size)[:] = view(source, size)
+            self.host_bytes += size
+
+        self.submit(stream, work)
+
+    @status
+    def cudaMemcpy2DAsync(self, target, target_pitch, source, source_pitch, width, height, kind, stream):
+        require(kind is self.cudaMemcpyKind.cudaMemcpyDeviceToDevice, "frames must stay on the device")
+        require(width <= min(target_pitch, source_pitch), "a row is wider than its pitch")
+
+        def rows(address, pitch):
+            flat = self.check_device(address, pitch * (height - 1) + width)
+            return np.lib.stride_tricks.as_strided(flat, (height, width), (pitch, 1))
+
+        self.submit(stream, lambda: np.copyto(rows(target, target_pitch), rows(source, source_pitch)))
+
+    @status
+    def cudaStreamBeginCapture(self, stream, mode):
+        require(stream != LEGACY and self.capturing is None, "capture needs a stream of its own")
+        require(not self.streams[stream], "capture began before the warm-up was synchronised")
+        self.capturing, self.spoilt = (stream, []), False
+
+    @status
+    def cudaStreamEndCapture(self, stream):
+        require(self.capturing and self.capturing[0] == stream, "this stream is not capturing")
+        work, self.capturing = self.capturing[1], None
+        return self.cudaError_t.cudaErrorUnknown if self.spoilt else self.create(self.graphs, work)
+
+    @status
+    def cudaGraphInstantiate(self, graph, flags):
+        return self.create(self.executables, self.graphs[graph])
+
+    @status
+    def cudaGraphDestroy(self, graph):
+        self.destroy(self.graphs, graph)
+
+    @status
+    def cudaGraphExecDestroy(self, executable):
+        self.destroy(self.executables, executable)
+
+    @status
+    def cudaGraphLaunch(self, executable, stream):
+        require(executable in self.executables, "not a live graph")
+        require(getattr(self.thread, "device", 0) == 0, "launched on another device")
+        for work in self.executables[executable]:
+            self.submit(stream, work)
+
+
+def refusable(method):
+    def call(self, *args):
+        return False if method.__name__ in self._trt.failing else method(self, *args)
+
+    return call
+
+
+_TYPES = {"tensor(uint8)": np.uint8, "tensor(float)": np.float32}
+
+
+class IExecutionContext:
+    def __init__(self, engine):
+        self._engine, self._trt, self._cuda = engine, engine._trt, engine._trt.cuda
+        self._profile, self._shapes, self._addresses, self._scratch, self._warm = 0, {}, {}, None, False
+
+    @refusable
+    def set_optimization_profile_async(self, index, stream):
+        require(not self._shapes, "the profile must be chosen before the shapes")
+        self._profile = index
+        return index < len(self._engine._profiles)
+
+    @refusable
+    def set_input_shape(self, name, shape):
+        least, _, most = self._engine._profiles[self._profile][name]
+        self._shapes[name], self._warm = tuple(shape), False
+        return all(a <= b <= c for a, b, c in zip(least, shape, most, strict=True))
+
+    @refusable
+    def set_tensor_address(self, name, address):
+        require(type(address) is int and address % 256 == 0, "addresses are ints, aligned to 256 bytes")
+        self._addresses[name] = address
+        return True
+
+    def infer_shapes(self):
+        return [
+            tensor.name for tensor in self._engine._session.get_inputs() if tensor.name not in self._shapes
+        ]
+
+    def get_tensor_shape(self, name):
+        require(not self.infer_shapes(), "an output's shape was read before the inputs' were set")
+        (output,) = self._engine._session.get_outputs()
+        return [size if isinstance(size, int) else self._shapes["input"][0] for size in output.shape]
+
+    def update_device_memory_size_for_shapes(self):
+        require(not self.infer_shapes(), "memory was sized before the shapes were set")
+        return 1000
+
+    def set_device_memory(self, address, size):
+        self._scratch = address, size
+
+    @refusable
+    def execute_async_v3(self, stream):
+        require(self._scratch and not self.infer_shapes(), "enqueued before it was set up")
+        if self._cuda.capturing:
+            require(self._warm, "captured before a first run with these shapes")
+            if not self._trt.capturable:
+                self._cuda.spoilt = True
+                return False
+        self._warm, alive = True, weakref.ref(self)
+
+        def work():
+            context = alive()
+            require(context is not None, "a context was destroyed before its work ran")
+            context._compute()
+
+        self._cuda.submit(stream, work)
+        return True
+
+    def _tensor(self, tensor, shape):
+        dtype = np.dtype(_TYPES[tensor.type])
+        require(tensor.name in self._addresses, f"{tensor.name} has no address")
+        return (
+            self._cuda.check_device(self._addresses[tensor.name], math.prod(shape) * dtype.itemsize)
+            .view(dtype)
+            .reshape(shape)
+        )
+
+    def _compute(self):
+        session = self._engine._session
+        self._cuda.check_device(*self._scratch)
+        feed = {
+            tensor.name: self._tensor(tensor, self._shapes[tensor.name]) for tensor in session.get_inputs()
+        }
+        (result,) = session.run(None, feed)
+        self._tensor(session.get_outputs()[0], result.shape)[...] = result
+
+
+class ICudaEngine:
+    def __init__(self, runtime, blob):
+        header, _, graph = blob.partition(b"\n")
+        self._runtime, self._trt, self._profiles = runtime, runtime._trt, json.loads(header)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        self._session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self._trt.alive.add(self)
+
+    def create_execution_context(self, strategy):
+        return None if "create_execution_context" in self._trt.failing else IExecutionContext(self)
+
+    def get_tensor_dtype(self, name):
+        return self._session.get_outputs()[0].type
+
+
+class Runtime:
+    def __init__(self, trt):
+        self._trt = trt
+
+    def deserialize_cuda_engine(self, blob):
+        return None if "deserialize_cuda_engine" in self._trt.failing else ICudaEngine(self, blob)
+
+
+class TensorRT:
+    """The module. A fake plan is its profiles and its ONNX graph."""
+
+    ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
+
+    def __init__(self, cuda):
+        self.__name__, self.__version__ = "tensorrt", "10.3.0"
+        self.cuda, self.failing, self.capturable, self.alive = cuda, set(), True, weakref.WeakSet()
+
+    def Runtime(self, logger):
+        return Runtime(self)
+
+    def nptype(self, dtype):
+        return _TYPES[dtype]
+
+    @staticmethod
+    def build_plan(name, graph, profiles):
+        return json.dumps(profiles).encode() + b"\n" + graph
+
+
+def install(monkeypatch):
+    from semint.runtime.backends import cudart, plans
+
+    trt = TensorRT(Cudart())
+    monkeypatch.setattr(cudart, "cudart", trt.cuda)
+    monkeypatch.setattr(plans, "trt", trt)
+    monkeypatch.setattr(plans, "_logger", lambda: None)
+    monkeypatch.setattr(plans, "build_plan", trt.build_plan)
+    return trt
+
+
+class DeviceArray:
+    """A camera's frame in fake device memory, written by work that is still queued on `stream`."""
+
+    def __init__(self, cuda, pixels, padding=0, stream=LEGACY):
+        rows, row = len(pixels), pixels[0].size
+        self._cuda, self._address = cuda, cuda.cudaMalloc(3 + (rows - 1) * (row + padding) + row)[1]
+        strides = (row + padding, *np.ascontiguousarray(pixels).strides[1:])
+        self.host = np.ndarray(pixels.shape, np.uint8, cuda.device[self._address], 3, strides)
+        cuda.submit(stream, lambda: np.copyto(self.host, pixels))
+        self.__cuda_array_interface__ = {**self.host.__array_interface__, "stream": stream, "version": 3}
+
+    def free(self):
+        self._cuda.cudaFree(self._address)
+
+
+class DlpackArray:
+    """The same frame through DLPack, whose producer orders the consumer's stream after its own."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, *, stream):
+        require(stream not in (None, 0), "DLPack forbids the ambiguous stream 0")
+        cuda, producer = self._array._cuda, self._array.__cuda_array_interface__["stream"]
+        if producer != stream:
+            cuda.submit(stream, lambda: cuda.cudaStreamSynchronize(producer))
+        return self._array.host.__dlpack__()
