@@ -16,6 +16,8 @@ from .bounds import check_choice, check_levels, rows_needed
 from .critical import ROUNDING, Observations, Rows, numeric
 from .search import own_lambdas, shared_lambda
 
+GROUPS = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
@@ -200,7 +202,7 @@ def krcps(
     alpha: float = 0.1,
     delta: float = 0.1,
     *,
-    k: int = 8,
+    k: int = GROUPS,
     groups: ArrayLike | None = None,
     allocation: Allocation = "direct",
     n_opt: int | None = None,

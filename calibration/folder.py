@@ -56,6 +56,12 @@ def read_folder(folder: Location, manifest: Manifest) -> list[Entry]:
     if path is None:
         raise InputError(f"{folder} has no {TRUTH}: give a folder laid out as `semint sample` writes one")
     table = read_table(path, ["file", *manifest.names])
+    columns = (
+        listed_files(table, "file", folder),
+        listed_files(table, "mask", folder),
+        table.text("corruption"),
+        table.text("sequence"),
+    )
     truth = table.numbers(manifest.names)
     for factor, column in zip(manifest.factors, truth.T, strict=True):
         if factor.bounded:
@@ -67,12 +73,6 @@ def read_folder(folder: Location, manifest: Manifest) -> list[Entry]:
                     f"{factor.name} is {column[row]:g}, outside this bundle's {span}",
                 )
             column[:] = held
-    columns = (
-        listed_files(table, "file", folder),
-        listed_files(table, "mask", folder),
-        table.text("corruption"),
-        table.text("sequence"),
-    )
     entries: dict[Path, Entry] = {}
     for row, (file, mask, corruption, sequence) in enumerate(zip(*columns, strict=True)):
         assert file is not None

@@ -14,7 +14,7 @@ from ..runtime.manifest import Manifest
 from ..runtime.promise import Promise
 from ..runtime.schema import main_problem
 from .bounds import rows_needed
-from .control import Calibration, krcps, rcps
+from .control import GROUPS, Calibration, krcps, rcps
 from .folder import Entry, read_folder
 from .observe import Observed
 
@@ -23,8 +23,8 @@ _LEAST_HELD_BACK = 20
 
 
 def _group_labels(manifest: Manifest, promise: Promise) -> list[int] | None:
-    """K-RCPS groups: the promise's, else the bundle's if it names any, else None to find them."""
-    if not promise.groups and not any(factor.group for factor in manifest.factors):
+    """K-RCPS groups: the promise's, else the bundle's unless a k is given, else None to find them."""
+    if not promise.groups and (promise.k or not any(factor.group for factor in manifest.factors)):
         return None
     known = {name: [i] for i, name in enumerate(manifest.names)} | grouped(manifest.factors)
     labels = [-1] * len(manifest.factors)  # factors left unnamed form one more group
@@ -56,7 +56,7 @@ def secure(manifest: Manifest, promise: Promise, rows: Observed) -> Calibration:
         return rcps(*arrays, control=promise.control, **options)
     return krcps(
         *arrays,
-        k=promise.k,
+        k=promise.k or GROUPS,
         groups=_group_labels(manifest, promise),
         allocation=promise.allocation,
         **options,
@@ -85,6 +85,8 @@ class Request:
             and changes.setdefault("method", "krcps") != "krcps"
         ):
             raise InputError("k, groups and allocation belong to K-RCPS: use method krcps, or leave them out")
+        if changes.keys() & {"k", "groups"}:  # either replaces the other
+            changes = {"k": None, "groups": ()} | changes
         try:
             promise = Promise.model_validate(manifest.promise.model_dump() | changes)
         except ValidationError as error:

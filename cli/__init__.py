@@ -1,5 +1,6 @@
 """The `semint` command. Commands import what they need when they run, so that each starts quickly."""
 
+import io
 import logging
 import sys
 import warnings
@@ -49,6 +50,8 @@ def main() -> None:
     log.propagate = False
     log.handlers = [_Stderr()]
     warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
     try:
         app(prog_name="semint")
         return

@@ -12,6 +12,8 @@ Pixels = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 Region = tuple[int, int, int, int]
 
+_COLOUR, _MISSING = np.array(0x00FFFFFF, "<u4"), np.array(0xFF000000, "<u4")
+
 
 def crop_box(height: int, width: int, region: Region | None, step: int = 1) -> tuple[slice, slice]:
     """Rows and columns of the largest centred square of a picture or of its `region`, on a grid of `step`."""
@@ -48,6 +50,6 @@ def pack(pixels: Pixels, mask: Mask | None, frame: Pixels) -> None:
     flat = np.ascontiguousarray(pixels).reshape(-1)
     words[:-1] = np.ndarray(len(words) - 1, "<u4", flat, strides=3)
     frame[-1, -1, :3] = flat[-3:]
-    words &= np.uint32(0x00FFFFFF)
+    words &= _COLOUR
     if mask is not None:
-        np.copyto(words, np.uint32(0xFF000000), where=mask.reshape(-1))
+        np.copyto(words, _MISSING, where=mask.reshape(-1))

@@ -32,7 +32,7 @@ class Promise(Record):
     control: Control = "average"
     per_corruption: bool = False
     source: Source = "generated"
-    k: PositiveInt = 8
+    k: PositiveInt | None = None
     groups: tuple[tuple[str, ...], ...] = ()
     allocation: Allocation = "direct"
     domain_check: bool = True

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..runtime.errors import CheckpointError
 from .stylegan import MAPPING_RATE, Generator, GeneratorSpec
-from .weights import METADATA, Inert, read_weights, save_weights, spec_from
+from .weights import METADATA, Array, Inert, read_weights, save_weights, spec_from
 
 Tensors = dict[str, Tensor]
 
@@ -82,7 +82,11 @@ def _from_nvidia(network: Inert) -> tuple[Tensors, float | None]:
 
 def _from_tensorflow(network: Inert) -> tuple[Tensors, float | None]:
     states = [network.state, *(component.state for component in network.state.get("components", {}).values())]
-    source = {name: array.tensor() for state in states for name, array in state["variables"]}
+    source = {
+        name: value.tensor() if isinstance(value, Array) else torch.tensor(float(value))
+        for state in states
+        for name, value in state["variables"]
+    }
     settings = {name: value for state in states for name, value in state["static_kwargs"].items()}
     _refuse_other_functions(source)
     fixed = {

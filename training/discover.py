@@ -43,7 +43,9 @@ class Finding:
 
 
 def _scores(scorer: Scorer, pictures: Pixels) -> dict[str, NDArray[np.float64]]:
-    scores = {str(name): np.asarray(values, np.float64) for name, values in dict(scorer(pictures)).items()}
+    returned = scorer(pictures)
+    named = returned.items() if isinstance(returned, Mapping) else ()
+    scores = {str(name): np.asarray(values, np.float64) for name, values in named}
     if not scores or any(v.shape != (len(pictures),) or not np.isfinite(v).all() for v in scores.values()):
         raise InputError("the scoring function must return a dict of names to one finite number per picture")
     return scores

@@ -1,5 +1,7 @@
 """ONNX Runtime's CUDA provider, from onnxruntime-gpu."""
 
+import io
+from contextlib import redirect_stdout
 from functools import cache
 from typing import Any
 
@@ -18,18 +20,22 @@ PROVIDER = "CUDAExecutionProvider"
 
 
 @cache
-def _preload() -> None:
-    ort.preload_dlls()
-
-
-def describe(precision: Precision) -> str:
+def _obstacle() -> str | None:
     if PROVIDER not in ort.get_available_providers():
-        raise EngineError(package_clash() or f"this is the CPU build of onnxruntime: run {INSTALL['cuda']}")
-    _preload()
+        return package_clash() or f"this is the CPU build of onnxruntime: run {INSTALL['cuda']}"
+    with redirect_stdout(io.StringIO()) as printed:  # where it reports libraries that it cannot find
+        ort.preload_dlls()
     try:  # the provider is listed whether or not there is a GPU
         ort.OrtValue.ortvalue_from_shape_and_type([1], np.float32, "cuda", 0)
     except Exception as error:  # ONNX Runtime has exception types of its own
-        raise EngineError(f"onnxruntime-gpu cannot use a GPU here: {' '.join(str(error).split())}") from error
+        cause = printed.getvalue().partition("\n")[0] or " ".join(str(error).split())
+        return f"onnxruntime-gpu cannot use a GPU here ({cause}): it needs a driver, CUDA and cuDNN"
+    return None
+
+
+def describe(precision: Precision) -> str:
+    if obstacle := _obstacle():
+        raise EngineError(obstacle)
     return f"onnxruntime-gpu {ort.__version__}"
 
 

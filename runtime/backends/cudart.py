@@ -30,7 +30,10 @@ def call(name: str, *args: Any) -> Any:
 
 
 def gpu_name() -> str:
-    call("cudaGetDeviceCount")
+    try:
+        call("cudaGetDeviceCount")
+    except EngineError as error:
+        raise EngineError(f"no usable NVIDIA GPU or driver was found ({error})") from error
     properties = call("cudaGetDeviceProperties", call("cudaGetDevice"))
     return f"{properties.name.decode().rstrip(chr(0))} (sm{properties.major}{properties.minor})"
 

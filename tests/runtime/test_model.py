@@ -240,3 +240,33 @@ def test_native_code_opens_no_internet_socket(tmp_path):
         calls = (tmp_path / "trace").read_text()
         assert "execve" in calls
         assert "AF_INET" not in calls
+
+
+@linux
+@pytest.mark.large
+def test_a_million_frames_do_not_grow_memory():
+    """With -s it also prints each tenth's p99, and the CPU time of an idle second."""
+    done = python(
+        """
+        import re, time, numpy as np
+        from semint.calibration.samples import Purpose, generate
+        from semint.runtime import DriftMonitor, load
+        model, monitor = load("road"), DriftMonitor()
+        samples = [(s.pixels, s.mask) for s in generate(model.bundle, 64, 0, Purpose.SAMPLE)]
+        times, sizes = np.ones(100_000), []
+        for tenth in range(11):
+            for i in range(len(times) if tenth else 1000):
+                start = time.perf_counter()
+                monitor.update(model.predict(*samples[i % 64]))
+                times[i] = time.perf_counter() - start
+            p99 = 1000 * np.percentile(times, 99)
+            sizes.append(int(re.search(r"VmRSS:\\s+(\\d+)", open("/proc/self/status").read())[1]))
+            print(f"p99 {p99:.3f} ms" if tenth else "warm")
+        start = time.process_time()
+        time.sleep(1)
+        print(f"idle: {1000 * (time.process_time() - start):.2f} ms of CPU; growth in kB: {sizes[-1] - sizes[0]}")
+        """,
+        timeout=3000,
+    )
+    print(done.stdout)
+    assert int(done.stdout.split()[-1]) < 5000

@@ -113,7 +113,7 @@ def perceptual_files(tmp_path_factory):
     from random_weights import write_identity, write_vgg
 
     folder = tmp_path_factory.mktemp("perceptual")
-    return write_vgg(folder / "vgg"), write_identity(folder / "identity", (4, 8, 8, 16), (2, 1, 1, 1))
+    return write_vgg(folder / "vgg"), write_identity(folder / "identity", (4, 8, 12, 16), (2, 1, 1, 1))
 
 
 def test_picture_losses_grow_with_difference_and_reach_the_styles(perceptual_files, data):
