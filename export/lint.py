@@ -50,7 +50,7 @@ def _problems(model: onnx.ModelProto, for_tensorrt: bool) -> Iterator[str]:
         elif kind in _DATA_DEPENDENT:
             yield f"{kind}, whose control flow or shape cannot be captured in a CUDA graph"
         elif kind in ("Conv", "ConvTranspose") and node.input[1] not in constant:
-            yield f"a computed kernel in {node.name or kind}"
+            yield f"a computed kernel in a {kind}"
         elif kind == "Resize" and "antialias" in attributes and attributes["antialias"].i:
             yield "an antialiased Resize"
         elif kind == "Resize" and "mode" in attributes and attributes["mode"].s == b"cubic":

@@ -1,6 +1,7 @@
 """PyTorch to ONNX."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Generator, Mapping
 from contextlib import contextmanager
@@ -47,7 +48,12 @@ def trace_inputs(module: nn.Module, inputs: Mapping[str, tuple[Tensor, dict[int,
         )
         assert program is not None
         # Fold all that depends on weights alone, however large, so that every kernel is a constant.
-        optimizer.fold_constants(program.model, onnx_shape_inference=True, should_fold=lambda node: True)
+        optimizer.fold_constants(
+            program.model,
+            onnx_shape_inference=True,
+            output_size_limit=sys.maxsize,
+            should_fold=lambda node: True,
+        )
         optimizer.optimize(program.model)
     ClearMetadataAndDocStringPass()(program.model)  # stack traces, with this machine's paths
     model = onnx_ir.serde.serialize_model(program.model)

@@ -7,11 +7,12 @@ import torch
 from onnx import parser
 from onnx.reference import ReferenceEvaluator
 
+from semint.benchmarks.networks import random_generator
 from semint.calibration.measures import psnr
 from semint.calibration.samples import Purpose, generate
 from semint.export import export, parity
 from semint.export.lint import lint
-from semint.export.modules import SamplerGraph
+from semint.export.modules import GeneratorGraph, SamplerGraph
 from semint.export.trace import trace
 from semint.runtime import EngineError, InputError
 from semint.runtime.bundle import Bundle
@@ -19,6 +20,7 @@ from semint.runtime.engines import matching
 from semint.runtime.graphs import run_many
 from semint.training import load_generator, open_run
 from semint.training.pictures import draw
+from semint.training.stylegan import GeneratorSpec
 
 
 @pytest.mark.parametrize("engine", [engine for engine in matching() if not engine.on_gpu], ids=str)
@@ -107,6 +109,13 @@ class Conv(_Convolution):
 
 class ConvTranspose(_Convolution):
     function = staticmethod(torch.nn.functional.conv_transpose2d)
+
+
+def test_kernels_of_the_widest_layers_are_constants():
+    generator = random_generator(GeneratorSpec((512, 512), 8, 8, 1))
+    model = trace(GeneratorGraph(generator, torch.float32), generator.styles(torch.randn(2, 8)))
+    constants = {tensor.name for tensor in model.graph.initializer}
+    assert {node.input[1] for node in model.graph.node if node.op_type.startswith("Conv")} <= constants
 
 
 def test_the_checks_can_fail(data):
