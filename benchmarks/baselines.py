@@ -77,20 +77,30 @@ def _contenders(
     return calls
 
 
+def _encoder(manifest: Manifest) -> nn.Module:
+    spec = spec_from(EncoderSpec, manifest.networks["encoder"])
+    return EncoderGraph(settled(Encoder(spec)), manifest.factors).eval()
+
+
+def _frames(samples: Sequence[Sample]) -> Rows:
+    return [sample.frame[None] for sample in samples[:32]]
+
+
+def eager_intervals(manifest: Manifest, samples: Sequence[Sample]) -> Call:
+    """The encoder's architecture in eager PyTorch, on the CPU."""
+    return _in_torch(_encoder(manifest), _frames(samples), "cpu")
+
+
 def baseline_calls(
     manifest: Manifest, samples: Sequence[Sample], threads: int, on_gpu: bool, skipped: dict[str, str]
 ) -> tuple[dict[str, Call], dict[str, Call]]:
     """Calls for intervals, and calls for one picture. What cannot run is added to `skipped`."""
     torch.set_num_threads(threads)
     device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
-    encoder = EncoderGraph(
-        settled(Encoder(spec_from(EncoderSpec, manifest.networks["encoder"]))), manifest.factors
-    )
     spec = spec_from(GeneratorSpec, manifest.networks["generator"])
     generator = random_generator(spec, noise=manifest.networks["generator"]["noise"] is True)
     styles = [generator.styles(torch.randn(1, spec.z_dim)).numpy() for _ in range(4)]
-    frames = [sample.frame[None] for sample in samples[:32]]
     return (
-        _contenders(encoder, frames, threads, device, skipped),
+        _contenders(_encoder(manifest), _frames(samples), threads, device, skipped),
         _contenders(GeneratorGraph(generator, torch.float32), styles, threads, device, skipped),
     )

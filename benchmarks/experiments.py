@@ -26,6 +26,9 @@ from ..training.devices import device
 from ..training.perceptual import Lpips, shrunk
 from ..training.pictures import from_pixels
 from ..training.run import GENERATOR
+from .baselines import eager_intervals
+from .latency import predicting
+from .timing import interleave
 
 Table = list[Sequence[str]]
 
@@ -60,6 +63,7 @@ class Study:
             "krcps": self.krcps,
             "ablation": self.ablation,
             "real": self.real,
+            "fast": self.fast,
         }
         if name not in experiments:
             raise InputError(f"unknown experiment {name!r}: use {', '.join(experiments)}")
@@ -72,11 +76,15 @@ class Study:
             shutil.copytree(first, run, ignore=shutil.ignore_patterns("encoder.*", "*.checkpoint"))
         train(preset, run, [*settings, *self.settings])
         if not bundle.exists():
-            export(run, bundle, precisions=["fp32"], n=min(self.n, 2000))
+            export(run, bundle, precisions=["fp32", "int8"], n=min(self.n, 2000))
         return str(bundle)
 
     def _subject(self) -> str:
         return self.bundle or self._trained("clevr", "clevr")
+
+    def _refuse_bundle(self) -> None:
+        if self.bundle:
+            raise InputError("this experiment trains its own encoders: leave out --bundle")
 
     def _tasks(self) -> dict[str, Evaluation]:
         """Fresh rows for each kind of corruption, as the paper treats them apart."""
@@ -166,8 +174,7 @@ class Study:
 
     def ablation(self) -> Table:
         """The weight of the LPIPS loss, on short runs of the `fast` encoder."""
-        if self.bundle:
-            raise InputError("the ablation trains its own encoders: leave out --bundle")
+        self._refuse_bundle()
         lpips, table = Lpips(), []
         for weight in _ABLATION_WEIGHTS:
             bundle = self._trained(f"lpips-{weight}", "fast", [*_ABLATION_ENCODER, f"encoder.lpips={weight}"])
@@ -177,6 +184,26 @@ class Study:
                 (str(weight), *_means([found.overall], "risk_before", "risk", "width"), f"{distance:.4f}")
             )
         return [("LPIPS weight", "risk before", "risk after", "width", "LPIPS of the best guess"), *table]
+
+    def fast(self) -> Table:
+        """The `fast` encoder against the paper's recipe: time side by side, and width at the same risk."""
+        self._refuse_bundle()
+        recipe, small = self._subject(), self._trained("fast", "fast")
+        with load(recipe) as large, load(small) as quick:
+            samples = list(generate(large.bundle, 32, 0, Purpose.EVALUATION))
+            lines = {
+                "ResNet-18, eager PyTorch": (recipe, "fp32", eager_intervals(large.bundle.manifest, samples)),
+                f"ResNet-18, {large.engine}": (recipe, large.precision, predicting(large, samples)),
+                f"fast, {quick.engine}": (small, quick.precision, predicting(quick, samples)),
+            }
+            timings = interleave({name: call for name, (*_, call) in lines.items()}, min(self.n / 2000, 3))
+        table: Table = [("encoder", "p50, ms", "speed", "risk", "width")]
+        eager = next(iter(timings.values())).p50
+        for name, (bundle, precision, _) in lines.items():
+            found, time = evaluate(bundle, precision=precision, n=self.n), timings[name].p50
+            splits = random_splits(found.manifest, Promise(), found.rows)
+            table.append((name, f"{time:.3f}", f"{eager / time:.1f}x", *_means(splits, "risk", "width")))
+        return table
 
     def real(self) -> Table:
         """Generated rows against inverted real ones, each calibrated on its own kind over 100 splits."""

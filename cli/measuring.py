@@ -131,7 +131,7 @@ def verify(
 
 
 def experiment(
-    name: Annotated[str, Argument(help="risk, size, perceptual, krcps, ablation or real.")],
+    name: Annotated[str, Argument(help="risk, size, perceptual, krcps, ablation, fast or real.")],
     out: Annotated[
         Path, Option(metavar="DIR", help="Keeps the trained models between experiments, and gets the plots.")
     ] = Path("runs/paper"),

@@ -103,6 +103,15 @@ def test_experiments_give_their_tables(tiny, tmp_path):
 
 
 @pytest.mark.large
+def test_experiments_train_their_own_encoders_on_one_generator(tmp_path):
+    study = Study(tmp_path, n=100, settings=["generator.steps=2", "encoder.steps=2", "encoder.lpips=0"])
+    _, eager, recipe, fast = study.run("fast")
+    assert [row[0].partition(",")[0] for row in (eager, recipe, fast)] == ["ResNet-18", "ResNet-18", "fast"]
+    first, second = ((tmp_path / run / "generator.safetensors").read_bytes() for run in ("clevr", "fast"))
+    assert first == second
+
+
+@pytest.mark.large
 def test_random_bundle_has_the_papers_sizes(tmp_path):
     assert random_bundle("clevr", tmp_path / "clevr").manifest.sizes.styles == 204
     assert load(tmp_path / "clevr").predict(np.zeros((128, 128, 3), np.uint8)).point.shape == (34,)
