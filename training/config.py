@@ -1,6 +1,7 @@
 """What to train: a preset's name or a TOML file."""
 
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -26,6 +27,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 CorruptionName = Annotated[str, AfterValidator(lambda name: Corruption.named(name).name)]
 
 _PATHS = {"generator": ("checkpoint", "images"), "encoder": ("weights", "identity_weights", "vgg_weights")}
+_SOURCES = {"checkpoint", "images", "scene"}
 IMAGENET = "imagenet"
 
 
@@ -55,7 +57,7 @@ class GeneratorConfig(Schedule):
 
     @model_validator(mode="after")
     def _check(self) -> "GeneratorConfig":
-        if sum(source is not None for source in (self.checkpoint, self.images, self.scene)) != 1:
+        if sum(getattr(self, source) is not None for source in _SOURCES) != 1:
             raise ValueError("give exactly one of checkpoint (or --generator FILE), images and scene")
         return self
 
@@ -138,6 +140,15 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | changes | {key: _merged(base[key], changes[key]) for key in both}
 
 
+def _over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A generator of another kind replaces the base's whole table, whose settings would not suit it."""
+    old, new = (
+        _SOURCES.intersection(table) if isinstance(table := layer.get("generator"), dict) else set()
+        for layer in (base, changes)
+    )
+    return _merged(base | {"generator": {}} if old and new - old else base, changes)
+
+
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Paths are relative to where they were written down."""
     for section, keys in _PATHS.items():
@@ -166,7 +177,7 @@ def _read(source: str | Path) -> dict[str, Any]:
         return settings
     if str(base) not in presets:
         raise InputError(f"{path}: unknown preset {base!r}: use {', '.join(sorted(presets))}")
-    return _merged(_read(base), settings)
+    return _over(_read(base), settings)
 
 
 def _assignment(text: str) -> dict[str, Any]:
@@ -183,9 +194,7 @@ def _assignment(text: str) -> dict[str, Any]:
 
 def read_config(source: str | Path, settings: Sequence[str] = ()) -> Config:
     """Read a preset by name or a TOML file, then apply `settings` such as "encoder.steps=100"."""
-    content = _read(source)
-    for setting in settings:
-        content = _merged(content, _assignment(setting))
+    content = _over(_read(source), reduce(_merged, map(_assignment, settings), {}))
     try:
         return Config.model_validate(content)
     except ValidationError as error:

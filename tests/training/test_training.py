@@ -42,13 +42,20 @@ def test_presets_settings_and_inheritance(tmp_path):
     assert own.encoder.weights == str(tmp_path / "w.pt")
 
 
+def test_another_kind_of_generator_replaces_the_presets():
+    own = read_config("fast", ["generator.steps=3", "generator.images=faces"])
+    assert (own.generator.scene, own.generator.optimizer, own.generator.steps) == (None, "adam", 3)
+    assert own.encoder == read_config("fast").encoder
+    assert read_config("road", ["generator.scene=clevr"]).generator.optimizer == "soap"
+
+
 @pytest.mark.parametrize(
     ("source", "setting", "cause"),
     [
         ("road", "encoder.stpes=1", "encoder.stpes: unknown key"),
         ("road", "encoder.steps=many", "encoder.steps"),
         ("road", 'corruptions=["blur"]', "unknown corruption"),
-        ("road", "generator.images=x", "exactly one"),
+        ("road", 'generator={images="x", checkpoint="y"}', "exactly one"),
         ("road", 'factors=[{name="a", layer=0, chanel=0}]', "chanel: unknown key"),
         ("faces", "encoder.identity=0", "--generator FILE"),
         ("faces", "generator.checkpoint=g.pkl", "identity_weights"),
