@@ -54,7 +54,7 @@ def _reference(model: Model) -> Engine:
 def _parity(model: Model, samples: list[Sample]) -> list[Check]:
     reference = _reference(model)
     with (
-        closing(model.engine.open(model.bundle, "encoder")) as served,
+        closing(model.engine.open(model.bundle, "encoder", model.threads)) as served,
         closing(reference.open(model.bundle, "encoder")) as exact,
     ):
         found, expected = (
@@ -102,20 +102,21 @@ def verify(
     *,
     backend: str = "auto",
     precision: str = "auto",
+    threads: int | None = None,
     data: Location | None = None,
     n: int = ROWS,
     budget_ms: float = FRAME_BUDGET_MS,
     seconds: float = 2.0,
 ) -> tuple[Engine, list[Check]]:
     """Check the engine that `load` chooses: parity with fp32, held-out risk, and p99 against a budget."""
-    with load(bundle, backend=backend, precision=precision) as model:
+    with load(bundle, backend=backend, precision=precision, threads=threads) as model:
         if data is None and model.promise.source in ("data", "pooled"):
             raise CalibrationError(
                 "this promise is about labelled pictures: give held-out ones with --data DIR"
             )
         samples = list(generate(model.bundle, min(n, 64), 1, Purpose.EVALUATION, engine=model.engine))
         checks = _parity(model, samples)
-        evaluation = evaluate(bundle, data=data, backend=model.backend, precision=model.precision, n=n)
+        evaluation = evaluate(bundle, data=data, **vars(model.engine), threads=threads, n=n)
         if not evaluation.held_out:
             raise CalibrationError(
                 f"{data} was calibrated on, so it cannot check the risk: give other pictures"

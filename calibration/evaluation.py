@@ -92,6 +92,7 @@ class Evaluation:
 
     manifest: Manifest
     engine: Engine
+    threads: int
     rows: Observed
     widen: Widener
     flagged: float
@@ -141,6 +142,7 @@ def evaluate(
     data: Location | None = None,
     backend: str = "auto",
     precision: str = "auto",
+    threads: int | None = None,
     n: int = ROWS,
     seed: int = 0,
     corruptions: tuple[str, ...] = (),
@@ -151,7 +153,7 @@ def evaluate(
     Generated rows never overlap those of calibration, whatever the seed. Without the
     `domain_check`, rows that it would flag are scored too.
     """
-    with load(bundle, backend=backend, precision=precision) as model:
+    with load(bundle, backend=backend, precision=precision, threads=threads) as model:
         opened, engine, entry = model.bundle, model.engine, model.calibration
     manifest, held_out = opened.manifest, True
     if data is None:
@@ -169,7 +171,7 @@ def evaluate(
             log.warning(
                 "%s is the folder that was calibrated on, so its risk is no check: use other pictures", data
             )
-    with closing(engine.open(opened, "encoder")) as runner:
+    with closing(engine.open(opened, "encoder", threads)) as runner:
         (rows,) = observe(manifest, [runner], track(samples, "Evaluating", n))
     calibrated = Calibrated(opened, entry)
     accepted = rows.accepted(calibrated.detector if domain_check else None)
@@ -177,4 +179,5 @@ def evaluate(
         raise CalibrationError(
             "every row is out of domain, so nothing is promised of them: calibrate with --data"
         )
-    return Evaluation(manifest, engine, accepted, calibrated.widen, 1 - len(accepted) / len(rows), held_out)
+    flagged = 1 - len(accepted) / len(rows)
+    return Evaluation(manifest, engine, model.threads, accepted, calibrated.widen, flagged, held_out)

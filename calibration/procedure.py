@@ -80,7 +80,9 @@ def _record(
     return entry, files
 
 
-def calibrate_engines(bundle: Bundle, engines: Sequence[Engine], request: Request) -> Bundle:
+def calibrate_engines(
+    bundle: Bundle, engines: Sequence[Engine], request: Request, threads: int | None = None
+) -> Bundle:
     """Calibrate `engines` on the same rows, and update the bundle in one step."""
     manifest, promise = bundle.manifest, request.promise
     fitting, tuning, entries = request.split_entries()
@@ -88,7 +90,7 @@ def calibrate_engines(bundle: Bundle, engines: Sequence[Engine], request: Reques
     exact = {engine: Engine(engine.backend, "fp32") for engine in engines}
     with ExitStack() as stack:
         runners = {
-            engine: stack.enter_context(closing(engine.open(bundle, "encoder")))
+            engine: stack.enter_context(closing(engine.open(bundle, "encoder", threads)))
             for engine in dict.fromkeys([*engines, *exact.values()])
         }
 
@@ -185,6 +187,7 @@ def calibrate(
     out: Location | None = None,
     backend: str = "auto",
     precision: str = "auto",
+    threads: int | None = None,
     n: int = ROWS,
     seed: int = 0,
     **promise: Any,
@@ -193,9 +196,10 @@ def calibrate(
 
     Rows are `n` generated samples, the labelled folder `data`, or both. Other keywords change the
     fields of the bundle's `Promise`, which drops the calibrations of engines not calibrated now.
+    Give the `threads` that you will serve with: bf16 rounds differently with another number.
     """
     opened = Bundle.open(bundle)
     opened.check()
     engines = runnable(opened, backend, precision)
     request = Request.of(opened.manifest, data, n, seed, promise)
-    return rewrite(opened, out, lambda target: calibrate_engines(target, engines, request))
+    return rewrite(opened, out, lambda target: calibrate_engines(target, engines, request, threads))

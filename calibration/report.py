@@ -38,7 +38,7 @@ def write_report(
         splits, too_few = [], str(error)
     names = list(by_width)
     shown = dict.fromkeys(names[round(i * (len(names) - 1) / (_PANELS - 1))] for i in range(_PANELS))
-    with load(bundle, backend=evaluation.engine.backend, precision=evaluation.engine.precision) as model:
+    with load(bundle, **vars(evaluation.engine), threads=evaluation.threads) as model:
         if data is None:
             samples = [
                 next(generate(model.bundle, 1, seed, Purpose.EVALUATION, [name]))

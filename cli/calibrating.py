@@ -38,6 +38,7 @@ def calibrate(
     ] = None,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
+    threads: options.Threads = None,
     n: options.Rows = 5000,
     seed: options.Seed = 0,
     alpha: options.Alpha = None,
@@ -80,6 +81,7 @@ def calibrate(
             out=out,
             backend=backend,
             precision=precision,
+            threads=threads,
             n=n,
             seed=seed,
             alpha=alpha,
@@ -125,6 +127,7 @@ def evaluate(
     corruptions: options.Corruptions = None,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
+    threads: options.Threads = None,
 ) -> None:
     """Held-out risk and width, by factor and by corruption, before and after calibration."""
     from .. import calibration
@@ -137,6 +140,7 @@ def evaluate(
         data=data,
         backend=backend,
         precision=precision,
+        threads=threads,
         n=n,
         seed=seed,
         corruptions=tuple(corruptions or ()),

@@ -112,12 +112,13 @@ def verify(
     as_json: options.Json = False,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
+    threads: options.Threads = None,
 ) -> None:
     """A board's acceptance test: parity with fp32, held-out risk and p99. A failure exits with status 1."""
     from .. import benchmarks
 
     engine, checks = benchmarks.verify(
-        bundle, backend=backend, precision=precision, data=data, n=n, budget_ms=budget_ms
+        bundle, backend=backend, precision=precision, threads=threads, data=data, n=n, budget_ms=budget_ms
     )
     failed = [check.name for check in checks if not check.passed]
     if as_json:

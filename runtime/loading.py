@@ -22,26 +22,29 @@ def too_wide(manifest: Manifest, engine: Engine) -> bool:
     return entry is not None and entry.relative_width > WIDTH_ALLOWANCE
 
 
-def _mend(bundle: Bundle, engine: Engine) -> str:
+def _mend(bundle: Bundle, engine: Engine, threads: int | None) -> str:
     """The command that calibrates this engine here."""
     data = "" if bundle.manifest.promise.source == "generated" else " --data DIR"
     if engine.backend == "tensorrt":
         return f"`semint build {bundle.label} --out DEPLOYED --precision {engine.precision}{data}`"
-    return f"`semint calibrate {bundle.label} {engine.options}{data}{' --out BUNDLE' if bundle.built_in else ''}`"
+    options = f"{engine.options}{f' --threads {threads}' if threads else ''}{data}"
+    return f"`semint calibrate {bundle.label} {options}{' --out BUNDLE' if bundle.built_in else ''}`"
 
 
 def _start(bundle: Bundle, engine: Engine, threads: int | None) -> Model:
     engine.describe()
     entry = engine.calibration(bundle.manifest)
     if entry is None:
-        raise CalibrationError(f"the bundle has no calibration for {engine}: run {_mend(bundle, engine)}")
+        raise CalibrationError(
+            f"the bundle has no calibration for {engine}: run {_mend(bundle, engine, threads)}"
+        )
     calibrated = Calibrated(bundle, entry)
     runner = engine.open(bundle, "encoder", threads)
     if not calibrated.reproduced_by(runner):
         runner.close()
         raise CalibrationError(
             f"{engine} gives other outputs here than when it was calibrated ({entry.version}): "
-            f"run {_mend(bundle, engine)}"
+            f"run {_mend(bundle, engine, threads)}"
         )
     return Model(bundle, engine, runner, calibrated, threads)
 

@@ -10,6 +10,7 @@ from helpers import damaged
 from hypothesis import given
 from hypothesis import strategies as st
 
+from semint.calibration import calibrate, evaluate
 from semint.runtime import BundleError, CalibrationError, EngineError, InputError, SemintError, load
 from semint.runtime.bundle import Bundle
 from semint.runtime.engines import Engine, matching
@@ -128,6 +129,16 @@ def test_probes_that_disagree_are_never_served(tiny_copy, change):
     assert load(tiny_copy.folder).engine != first
     with pytest.raises(CalibrationError, match=f"semint calibrate .* {first.options}"):
         load(tiny_copy.folder, backend=first.backend, precision=first.precision)
+
+
+def test_an_engine_can_be_mended_for_a_number_of_threads(road_copy):
+    """bf16, where the CPU has it, is the engine whose rounding depends on them."""
+    engine = next(e for e in (*matching(precision="bf16"), *matching("onnxruntime")) if not e.obstacle())
+    road_copy.updated({}, calibrations=())
+    with pytest.raises(CalibrationError, match=f"{engine.options} --threads 1"):
+        load(road_copy.folder, **vars(engine), threads=1)
+    calibrate(road_copy.folder, **vars(engine), threads=1, n=50)
+    assert evaluate(road_copy.folder, threads=1, n=20).engine == engine
 
 
 def test_auto_takes_the_fastest_engine_that_is_not_too_wide(tiny_copy):
