@@ -53,7 +53,8 @@ class Widener:
 
     def within_spans(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
         """A bounded factor's truth is inside its span, so cutting an interval there loses no coverage."""
-        return np.maximum(lower, self._least), np.minimum(upper, self._most)
+        least, most = self._least, self._most  # np.clip would take several times as long
+        return np.minimum(np.maximum(lower, least), most), np.minimum(np.maximum(upper, least), most)
 
     def agree(self, quantiles: Floats, recorded: Floats) -> bool:
         """Whether each end from `quantiles` is within the tolerance of the end from `recorded`."""
