@@ -3,6 +3,7 @@
 import csv
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -146,4 +147,5 @@ def sample(
     """Write `n` degraded pictures from a bundle's generator, with their truth, to a new folder."""
     opened = Bundle.open(bundle)
     samples = generate(opened, n, seed, Purpose.SAMPLE, corruptions)
-    write_folder(out, opened.manifest.names, track(samples, "Sampling", n))
+    with closing(prefetch(samples, lambda drawn: drawn, 8, 1)) as ahead:  # draws while PNGs are compressed
+        write_folder(out, opened.manifest.names, track(ahead, "Sampling", n))

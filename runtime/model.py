@@ -3,7 +3,9 @@
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from types import TracebackType
 from typing import Any, Literal, Protocol, overload, runtime_checkable
@@ -130,7 +132,7 @@ class Model:
             return [
                 self.predict(*pair, layout=layout, region=region) for pair in zip(images, masks, strict=True)
             ]
-        frames = (prepare(self._rules, *pair, layout, region) for pair in zip(images, masks, strict=True))
+        frames = self._prepared(images, masks, layout, region)
         results: list[Result] = []
         while len(part := list(islice(frames, BATCH))) == BATCH:
             with self._guard(self._lock):
@@ -138,6 +140,16 @@ class Model:
                 outputs = run_many(self._batches(), part)
             results += map(self._calibrated.result, map(np.copy, outputs), part)
         return results + [self._infer(frame) for frame in part]
+
+    def _prepared(
+        self, images: list[ImageLike], masks: list[ImageLike | None], layout: Layout, region: Region | None
+    ) -> Iterator[Pixels]:
+        """Files are decoded on every thread, before the engine wants those threads. Arrays are too quick to share."""
+        one = partial(prepare, self._rules, layout=layout, region=region)
+        if all(isinstance(image, np.ndarray | Image.Image) for image in images):
+            return map(one, images, masks)
+        with ThreadPoolExecutor(self.threads) as pool:
+            return iter(list(pool.map(one, images, masks)))
 
     def _batches(self) -> Runner:
         """A batch may run on other kernels, so it is used only if it too reproduces the probes."""
