@@ -142,7 +142,11 @@ class Model:
         return results + [self._infer(frame) for frame in part]
 
     def _prepared(
-        self, images: list[ImageLike], masks: list[ImageLike | None], layout: Layout, region: Region | None
+        self,
+        images: list[ImageLike],
+        masks: Iterable[ImageLike | None],
+        layout: Layout,
+        region: Region | None,
     ) -> Iterator[Pixels]:
         """Files are decoded on every thread, before the engine wants those threads. Arrays are too quick to share."""
         one = partial(prepare, self._rules, layout=layout, region=region)
