@@ -12,10 +12,11 @@ from helpers import ends
 
 pytest.importorskip("tensorrt_rtx")
 
-import fake_gpu
+import fake_cuda
+import fake_tensorrt
 import tensorrt_rtx
 from cuda.bindings import runtime as real_cudart
-from fake_gpu import DeviceArray, DlpackArray, Misuse
+from fake_cuda import DeviceArray, DlpackArray, Misuse
 
 from semint.benchmarks import verify
 from semint.calibration import build, calibrate
@@ -30,7 +31,7 @@ IMAGE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
 
 @pytest.fixture
 def trt(monkeypatch):
-    fake = fake_gpu.install(monkeypatch)
+    fake = fake_tensorrt.install(monkeypatch)
     yield fake
     gc.collect()
     assert fake.cuda.leaks() == 0
@@ -40,7 +41,7 @@ def trt(monkeypatch):
 @pytest.fixture(scope="module")
 def deployed(tiny, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        fake = fake_gpu.install(patch)
+        fake = fake_tensorrt.install(patch)
         built = build(tiny.folder, tmp_path_factory.mktemp("board") / "deployed", n=600)
         assert fake.cuda.leaks() == 0
     return built
@@ -53,12 +54,12 @@ def served(trt, deployed):
 
 
 def test_the_fakes_names_are_the_real_bindings():
-    for fake in (fake_gpu.IExecutionContext, fake_gpu.ICudaEngine, fake_gpu.Runtime):
+    for fake in (fake_tensorrt.IExecutionContext, fake_tensorrt.ICudaEngine, fake_tensorrt.Runtime):
         assert {name for name in vars(fake) if not name.startswith("_")} <= set(
             dir(getattr(tensorrt_rtx, fake.__name__))
         )
     assert hasattr(tensorrt_rtx.ExecutionContextAllocationStrategy, "USER_MANAGED")
-    for name, member in vars(fake_gpu.Cudart).items():
+    for name, member in vars(fake_cuda.Cudart).items():
         if name.startswith("cuda"):
             real = getattr(real_cudart, name)
             if inspect.isclass(member):
@@ -141,7 +142,7 @@ def test_gpu_frames_match_the_host_and_stay_on_the_gpu(served, trt, protocol, la
         frame = DeviceArray(cuda, pixels, padding=13, stream=camera)
         cuda.host_bytes = 0
         result = served.predict(protocol(frame), masked, layout=layout, region=region, stream=stream)
-        on_gpu = fake_gpu.view(served._encoder.device_input, 32 * 32 * 4).reshape(rules.shape).astype(int)
+        on_gpu = fake_cuda.view(served._encoder.device_input, 32 * 32 * 4).reshape(rules.shape).astype(int)
         difference = np.abs(on_gpu - prepare(rules, pixels, masked, layout, region))
         assert difference.max() <= 1
         assert difference.mean() < 0.02
@@ -157,7 +158,7 @@ def test_many_camera_sizes_do_not_accumulate(served, trt):
     held = []
     for side in range(40, 50):
         frame = DeviceArray(trt.cuda, np.zeros((side, side, 3), np.uint8))
-        trt.cuda.cudaStreamSynchronize(fake_gpu.LEGACY)
+        trt.cuda.cudaStreamSynchronize(fake_cuda.LEGACY)
         served.predict(frame)
         frame.free()
         held.append(trt.cuda.leaks())

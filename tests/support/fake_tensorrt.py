@@ -1,0 +1,153 @@
+"""A strict stand-in for TensorRT, which runs graphs on the CPU through the fake CUDA runtime's streams."""
+
+import enum
+import json
+import math
+import weakref
+
+import numpy as np
+import onnxruntime as ort
+from fake_cuda import Cudart, require
+
+
+def refusable(method):
+    def call(self, *args):
+        return False if method.__name__ in self._trt.failing else method(self, *args)
+
+    return call
+
+
+_TYPES = {"tensor(uint8)": np.uint8, "tensor(float)": np.float32}
+
+
+class IExecutionContext:
+    def __init__(self, engine):
+        self._engine, self._trt, self._cuda = engine, engine._trt, engine._trt.cuda
+        self._profile, self._shapes, self._addresses, self._scratch, self._warm = 0, {}, {}, None, False
+
+    @refusable
+    def set_optimization_profile_async(self, index, stream):
+        require(not self._shapes, "the profile must be chosen before the shapes")
+        self._profile = index
+        return index < len(self._engine._profiles)
+
+    @refusable
+    def set_input_shape(self, name, shape):
+        least, _, most = self._engine._profiles[self._profile][name]
+        self._shapes[name], self._warm = tuple(shape), False
+        return all(a <= b <= c for a, b, c in zip(least, shape, most, strict=True))
+
+    @refusable
+    def set_tensor_address(self, name, address):
+        require(type(address) is int and address % 256 == 0, "addresses are ints, aligned to 256 bytes")
+        self._addresses[name] = address
+        return True
+
+    def infer_shapes(self):
+        return [
+            tensor.name for tensor in self._engine._session.get_inputs() if tensor.name not in self._shapes
+        ]
+
+    def get_tensor_shape(self, name):
+        require(not self.infer_shapes(), "an output's shape was read before the inputs' were set")
+        (output,) = self._engine._session.get_outputs()
+        return [size if isinstance(size, int) else self._shapes["input"][0] for size in output.shape]
+
+    def update_device_memory_size_for_shapes(self):
+        require(not self.infer_shapes(), "memory was sized before the shapes were set")
+        return 1000
+
+    def set_device_memory(self, address, size):
+        self._scratch = address, size
+
+    @refusable
+    def execute_async_v3(self, stream):
+        require(self._scratch and not self.infer_shapes(), "enqueued before it was set up")
+        if self._cuda.capturing:
+            require(self._warm, "captured before a first run with these shapes")
+            if not self._trt.capturable:
+                self._cuda.spoilt = True
+                return False
+        self._warm, alive = True, weakref.ref(self)
+
+        def work():
+            context = alive()
+            require(context is not None, "a context was destroyed before its work ran")
+            context._compute()
+
+        self._cuda.submit(stream, work)
+        return True
+
+    def _tensor(self, tensor, shape):
+        dtype = np.dtype(_TYPES[tensor.type])
+        require(tensor.name in self._addresses, f"{tensor.name} has no address")
+        return (
+            self._cuda.check_device(self._addresses[tensor.name], math.prod(shape) * dtype.itemsize)
+            .view(dtype)
+            .reshape(shape)
+        )
+
+    def _compute(self):
+        session = self._engine._session
+        self._cuda.check_device(*self._scratch)
+        feed = {
+            tensor.name: self._tensor(tensor, self._shapes[tensor.name]) for tensor in session.get_inputs()
+        }
+        (result,) = session.run(None, feed)
+        self._tensor(session.get_outputs()[0], result.shape)[...] = result
+
+
+class ICudaEngine:
+    def __init__(self, runtime, blob):
+        header, _, graph = blob.partition(b"\n")
+        self._runtime, self._trt, self._profiles = runtime, runtime._trt, json.loads(header)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        self._session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        self._trt.alive.add(self)
+
+    def create_execution_context(self, strategy):
+        return None if "create_execution_context" in self._trt.failing else IExecutionContext(self)
+
+    def get_tensor_dtype(self, name):
+        return self._session.get_outputs()[0].type
+
+
+class Runtime:
+    def __init__(self, trt):
+        self._trt = trt
+
+    def deserialize_cuda_engine(self, blob):
+        return None if "deserialize_cuda_engine" in self._trt.failing else ICudaEngine(self, blob)
+
+
+class TensorRT:
+    """The module. A fake plan is its profiles and its ONNX graph."""
+
+    ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
+
+    def __init__(self, cuda):
+        self.__name__, self.__version__ = "tensorrt", "10.3.0"
+        self.cuda, self.failing, self.capturable, self.alive = cuda, set(), True, weakref.WeakSet()
+
+    def Runtime(self, logger):
+        return Runtime(self)
+
+    def nptype(self, dtype):
+        return _TYPES[dtype]
+
+    @staticmethod
+    def build_plan(name, graph, profiles):
+        return json.dumps(profiles).encode() + b"\n" + graph
+
+
+def install(monkeypatch):
+    from semint.runtime.backends import cudart, plans
+
+    trt = TensorRT(Cudart())
+    monkeypatch.setattr(cudart, "cudart", trt.cuda)
+    monkeypatch.setattr(plans, "trt", trt)
+    monkeypatch.setattr(plans, "_logger", lambda: None)
+    monkeypatch.setattr(plans, "build_plan", trt.build_plan)
+    return trt
