@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..runtime.bundle import Bundle, Location
+from ..runtime.bundle.folder import Bundle, Location
 from .latency import bench
 from .verify import Check, verify
 

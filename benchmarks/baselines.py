@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..calibration.samples import Sample
 from ..export.modules import EncoderGraph, GeneratorGraph
 from ..export.trace import quiet
-from ..runtime.manifest import Manifest
+from ..runtime.bundle.manifest import Manifest
 from ..training.encoder import Encoder, EncoderSpec
 from ..training.stylegan import GeneratorSpec
 from ..training.weights import spec_from

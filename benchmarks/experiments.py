@@ -15,12 +15,12 @@ from ..calibration.plots import risk_histogram, width_bars
 from ..calibration.request import secure
 from ..calibration.samples import Purpose, generate
 from ..export import export
-from ..runtime.bundle import Bundle
+from ..runtime.bundle.folder import Bundle
+from ..runtime.bundle.promise import Promise
+from ..runtime.drawing.painter import Painter
 from ..runtime.errors import InputError
-from ..runtime.intervals import Widener
+from ..runtime.guarantee.intervals import Widener
 from ..runtime.loading import load
-from ..runtime.painter import Painter
-from ..runtime.promise import Promise
 from ..training import train
 from ..training.devices import device
 from ..training.perceptual import Lpips, shrunk

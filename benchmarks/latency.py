@@ -11,15 +11,15 @@ from typing import Any
 from ..calibration.evaluation import score
 from ..calibration.observe import observe
 from ..calibration.samples import Purpose, Sample, generate
-from ..runtime.bundle import Location
-from ..runtime.calibrated import Calibrated
-from ..runtime.engines import matching
+from ..runtime.backends.engines import matching
+from ..runtime.bundle.folder import Location
+from ..runtime.bundle.graphs import run_one
+from ..runtime.drawing.painter import Painter
 from ..runtime.errors import CalibrationError, EngineError, InputError
-from ..runtime.graphs import run_one
+from ..runtime.guarantee.calibrated import Calibrated
+from ..runtime.inputs.preprocess import prepare
 from ..runtime.loading import load
 from ..runtime.model import Model
-from ..runtime.painter import Painter
-from ..runtime.preprocess import prepare
 from ..runtime.progress import track
 from .machine import describe_machine
 from .timing import Call, Timing, interleave

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from ..runtime.engines import usable_cpus
+from ..runtime.backends.engines import usable_cpus
 
 _FEATURES = (
     "avx2",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..export import write_bundle
-from ..runtime.bundle import Bundle, Location
+from ..runtime.bundle.folder import Bundle, Location
 from ..runtime.errors import InputError
 from ..training.config import Config, EncoderConfig, FactorConfig, GeneratorConfig
 from ..training.encode import new_encoder

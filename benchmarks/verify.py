@@ -11,13 +11,13 @@ from ..calibration.measures import PICTURE_PSNR, psnr
 from ..calibration.observe import observe
 from ..calibration.procedure import ROWS
 from ..calibration.samples import Purpose, Sample, generate
-from ..runtime.bundle import Location
-from ..runtime.calibrated import Calibrated
-from ..runtime.engines import Engine, matching
+from ..runtime.backends.engines import Engine, matching
+from ..runtime.bundle.folder import Location
+from ..runtime.drawing.painter import Painter
 from ..runtime.errors import CalibrationError
+from ..runtime.guarantee.calibrated import Calibrated
 from ..runtime.loading import load
 from ..runtime.model import Model
-from ..runtime.painter import Painter
 from .latency import predicting
 from .timing import interleave
 

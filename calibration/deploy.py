@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..runtime import ingest
-from ..runtime.bundle import Bundle, Location, content_name
-from ..runtime.engines import Engine, matching
+from ..runtime.backends.engines import Engine, matching
+from ..runtime.backends.gpu import ingest
+from ..runtime.bundle.folder import Bundle, Location, content_name
+from ..runtime.bundle.graphs import BATCH, INGEST, INPUT, Graph, Profile, Role
+from ..runtime.bundle.manifest import Plan
+from ..runtime.drawing.painter import generator_engine
 from ..runtime.errors import BundleError
-from ..runtime.graphs import BATCH, INGEST, INPUT, Graph, Profile, Role
-from ..runtime.manifest import Plan
-from ..runtime.painter import generator_engine
 from ..runtime.progress import track
 from .procedure import ROWS, calibrate_engines, rewrite
 from .request import Request
@@ -60,7 +60,7 @@ def build(
     wanted = wanted_plans(opened, engines, [generator_engine(opened, engine) for engine in engines])
 
     def deploy(target: Bundle) -> Bundle:
-        from ..runtime.backends import cudart, plans  # importable, since `describe` passed
+        from ..runtime.backends.gpu import cudart, plans
 
         files, records = {}, []
         for graph, profiles in track(wanted.items(), "Building plans", len(wanted)):

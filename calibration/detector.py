@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..runtime.domain import Detector
-from ..runtime.intervals import Floats
+from ..runtime.guarantee.domain import Detector
+from ..runtime.guarantee.intervals import Floats
 
 _SHRINKAGE = 1e-3
 

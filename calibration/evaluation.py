@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.bundle import Location
-from ..runtime.calibrated import Calibrated
-from ..runtime.engines import Engine
+from ..runtime.backends.engines import Engine
+from ..runtime.bundle.folder import Location
+from ..runtime.bundle.manifest import Manifest
+from ..runtime.bundle.promise import Promise
 from ..runtime.errors import CalibrationError, InputError
-from ..runtime.intervals import Floats, Widener
+from ..runtime.guarantee.calibrated import Calibrated
+from ..runtime.guarantee.intervals import Floats, Widener
 from ..runtime.loading import load
-from ..runtime.manifest import Manifest
 from ..runtime.progress import track
-from ..runtime.promise import Promise
 from .folder import fingerprint, load_entries, read_folder
 from .observe import Observed, observe
 from .procedure import ROWS

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..runtime.atomic import new_folder
-from ..runtime.bundle import Bundle, Location
-from ..runtime.engines import usable_cpus
+from ..runtime.backends.engines import usable_cpus
+from ..runtime.bundle.atomic import new_folder
+from ..runtime.bundle.folder import Bundle, Location
+from ..runtime.bundle.manifest import Manifest
 from ..runtime.errors import InputError
-from ..runtime.intervals import Floats
-from ..runtime.manifest import Manifest
-from ..runtime.prefetch import prefetch
-from ..runtime.preprocess import prepare
+from ..runtime.guarantee.intervals import Floats
+from ..runtime.inputs.prefetch import prefetch
+from ..runtime.inputs.preprocess import prepare
 from ..runtime.progress import track
 from .samples import DATA, Purpose, Sample, generate
 from .table import Table, read_table

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.atomic import new_folder
-from ..runtime.bundle import Bundle, Location, content_name
-from ..runtime.calibrated import split_outputs
-from ..runtime.engines import Engine, matching
+from ..runtime.backends.engines import Engine, matching
+from ..runtime.bundle.atomic import new_folder
+from ..runtime.bundle.folder import Bundle, Location, content_name
+from ..runtime.bundle.graphs import run_many
+from ..runtime.bundle.manifest import EngineCalibration, Manifest
 from ..runtime.errors import CalibrationError, EngineError, InputError
-from ..runtime.graphs import run_many
-from ..runtime.intervals import Floats, Widener
-from ..runtime.manifest import EngineCalibration, Manifest
+from ..runtime.guarantee.calibrated import split_outputs
+from ..runtime.guarantee.intervals import Floats, Widener
 from ..runtime.progress import track
 from .control import rcps
 from .detector import fit_detector

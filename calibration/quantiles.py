@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..runtime.errors import CalibrationError
-from ..runtime.intervals import Floats
+from ..runtime.guarantee.intervals import Floats
 from .bounds import check_levels
 from .critical import numeric
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jinja2 import Environment
 
-from ..runtime.atomic import write_file
-from ..runtime.bundle import Location
+from ..runtime.bundle.atomic import write_file
+from ..runtime.bundle.folder import Location
 from ..runtime.errors import CalibrationError
 from ..runtime.loading import load
 from .evaluation import Evaluation, random_splits

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from ..runtime.bundle import Location
+from ..runtime.bundle.factors import grouped
+from ..runtime.bundle.folder import Location
+from ..runtime.bundle.manifest import Manifest
+from ..runtime.bundle.promise import Promise
+from ..runtime.bundle.schema import main_problem
 from ..runtime.errors import CalibrationError, InputError
-from ..runtime.factors import grouped
-from ..runtime.manifest import Manifest
-from ..runtime.promise import Promise
-from ..runtime.schema import main_problem
 from .bounds import rows_needed
 from .control import GROUPS, Calibration, krcps, rcps
 from .folder import Entry, read_folder

@@ -7,15 +7,15 @@ from enum import IntEnum
 
 import numpy as np
 
-from ..runtime.bundle import Bundle
-from ..runtime.engines import Engine, matching
+from ..runtime.backends.engines import Engine, matching
+from ..runtime.bundle.factors import Factor
+from ..runtime.bundle.folder import Bundle
+from ..runtime.bundle.graphs import run_one
 from ..runtime.errors import EngineError, InputError
-from ..runtime.factors import Factor
-from ..runtime.frames import Mask, Pixels
-from ..runtime.graphs import run_one
-from ..runtime.intervals import Floats
-from ..runtime.preprocess import prepare
-from ..runtime.resize import resize
+from ..runtime.guarantee.intervals import Floats
+from ..runtime.inputs.frames import Mask, Pixels
+from ..runtime.inputs.preprocess import prepare
+from ..runtime.inputs.resize import resize
 from .corruptions import Corruption, resaved
 
 GENERATED, DATA = "generated", "data"

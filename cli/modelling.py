@@ -65,7 +65,7 @@ def discover(
 ) -> None:
     """Rank style channels by how specifically they move an attribute or a region."""
     from ..runtime.errors import InputError
-    from ..runtime.images import read_mask
+    from ..runtime.inputs.images import read_mask
 
     scorer = None
     if scores is not None:

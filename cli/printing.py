@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..runtime.bundle import Bundle
+    from ..runtime.bundle.folder import Bundle
 
 
 def plain(text: object) -> str:
@@ -36,7 +36,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
 
 
 def print_calibrations(bundle: "Bundle") -> None:
-    from ..runtime.engines import Engine
+    from ..runtime.backends.engines import Engine
     from ..runtime.loading import too_wide
 
     print(f"{bundle.manifest.promise}\n")

@@ -16,7 +16,7 @@ _DEMO_SCENES = ("clean", "down16", "down32", "mask60")
 
 
 def _print_result(title: str, model: "Model", result: "Result", truth: Sequence[float] = ()) -> None:
-    from ..runtime.panel import format_interval
+    from ..runtime.drawing.panel import format_interval
     from ..runtime.result import Interval
 
     print(
@@ -89,7 +89,7 @@ def predict(
 ) -> None:
     """Intervals for images. A bad file is reported, the rest are done, and the exit status is 1."""
     from ..runtime import InputError, load
-    from ..runtime.images import find_images
+    from ..runtime.inputs.images import find_images
 
     files, failed = [], False
     for path in inputs:
@@ -133,7 +133,7 @@ def predict(
 
 def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:
     """What a bundle holds and promises. Checks every file's hash."""
-    from ..runtime.bundle import Bundle
+    from ..runtime.bundle.folder import Bundle
 
     opened = Bundle.open(bundle)
     opened.check()

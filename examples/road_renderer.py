@@ -11,8 +11,8 @@ import torch
 from semint.calibration.corruptions import Corruption
 from semint.calibration.folder import write_folder
 from semint.calibration.samples import Sample
-from semint.runtime.bundle import Bundle
-from semint.runtime.preprocess import prepare
+from semint.runtime.bundle.folder import Bundle
+from semint.runtime.inputs.preprocess import prepare
 from semint.training.road import ROAD
 from semint.training.stylegan import to_pixels
 

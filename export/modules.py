@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from ..runtime.factors import Factor
+from ..runtime.bundle.factors import Factor
 from ..training.encoder import Encoder
 from ..training.stylegan import Generator, to_pixels
 

@@ -13,8 +13,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..calibration.measures import PICTURE_PSNR, psnr
+from ..runtime.bundle.graphs import INPUT
 from ..runtime.errors import EngineError
-from ..runtime.graphs import INPUT
 from ..training.stylegan import Generator, to_pixels
 
 FP32_ERROR, FP16_ERROR, INT8_ERROR = 1e-4, 1e-2, 0.3

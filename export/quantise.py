@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
-from ..runtime.frames import Pixels
-from ..runtime.graphs import INPUT
+from ..runtime.bundle.graphs import INPUT
+from ..runtime.inputs.frames import Pixels
 from .trace import IR_VERSION, quiet
 
 

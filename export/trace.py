@@ -13,7 +13,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from onnxscript import optimizer
 from torch import Tensor, nn
 
-from ..runtime.graphs import INPUT, OUTPUT
+from ..runtime.bundle.graphs import INPUT, OUTPUT
 
 OPSET = 18
 IR_VERSION = 8  # the first with opset 18, which the oldest supported engines read

@@ -14,12 +14,12 @@ import torch
 from ..calibration.procedure import ROWS, calibrate_engines, runnable
 from ..calibration.request import Request
 from ..calibration.samples import Purpose, generate
-from ..runtime.atomic import new_folder
-from ..runtime.bundle import PROBES, Bundle, Location, encode_probes
+from ..runtime.bundle.atomic import new_folder
+from ..runtime.bundle.folder import PROBES, Bundle, Location, encode_probes
+from ..runtime.bundle.graphs import INGEST
+from ..runtime.bundle.manifest import Manifest, Preprocessing, Sizes
 from ..runtime.errors import EngineError, InputError
-from ..runtime.frames import Pixels
-from ..runtime.graphs import INGEST
-from ..runtime.manifest import Manifest, Preprocessing, Sizes
+from ..runtime.inputs.frames import Pixels
 from ..runtime.progress import track
 from ..training.run import Trained, open_run
 from ..training.stylegan import StyledConv

@@ -1,12 +1,12 @@
 """Serve a bundle: degraded images to calibrated intervals and pictures, with no PyTorch."""
 
-from .drift import DriftMonitor
+from .bundle.factors import Factor
+from .bundle.promise import Promise
+from .drawing.painter import Pictures
 from .errors import BundleError, CalibrationError, CheckpointError, EngineError, InputError, SemintError
-from .factors import Factor
+from .guarantee.drift import DriftMonitor
 from .loading import EngineWarning, load
 from .model import Model
-from .painter import Pictures
-from .promise import Promise
 from .result import Interval, Result
 
 __all__ = [

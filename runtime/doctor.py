@@ -4,10 +4,10 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from .backends import package_clash
-from .bundle import Bundle
-from .calibrated import Calibrated
-from .engines import ENGINES, Engine
+from .backends.engines import ENGINES, Engine
+from .bundle.folder import Bundle
 from .errors import EngineError
+from .guarantee.calibrated import Calibrated
 
 
 @dataclass(frozen=True)

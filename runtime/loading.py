@@ -2,11 +2,11 @@
 
 import warnings
 
-from .bundle import Bundle, Location
-from .calibrated import Calibrated
-from .engines import Engine, matching
+from .backends.engines import Engine, matching
+from .bundle.folder import Bundle, Location
+from .bundle.manifest import Manifest
 from .errors import CalibrationError, EngineError, SemintError
-from .manifest import Manifest
+from .guarantee.calibrated import Calibrated
 from .model import Model
 
 WIDTH_ALLOWANCE = 1.05

@@ -13,21 +13,21 @@ from typing import Any, Literal, Protocol, overload, runtime_checkable
 import numpy as np
 from PIL import Image
 
-from .bundle import Bundle
-from .calibrated import Calibrated
-from .device_frames import is_on_device
-from .engines import Engine, thread_count
+from .backends.engines import Engine, thread_count
+from .bundle.factors import grouped
+from .bundle.folder import Bundle
+from .bundle.graphs import BATCH, Runner, run_many, run_one
+from .drawing.painter import Painter, Pictures, generator_engine
+from .drawing.panel import compose
 from .errors import EngineError, InputError
-from .factors import grouped
-from .frames import Pixels, Region
-from .graphs import BATCH, Runner, run_many, run_one
-from .images import ImageLike, read_mask
-from .intervals import Floats
-from .layouts import Layout
-from .painter import Painter, Pictures, generator_engine
-from .panel import compose
-from .prefetch import prefetch
-from .preprocess import prepare
+from .guarantee.calibrated import Calibrated
+from .guarantee.intervals import Floats
+from .inputs.device_frames import is_on_device
+from .inputs.frames import Pixels, Region
+from .inputs.images import ImageLike, read_mask
+from .inputs.layouts import Layout
+from .inputs.prefetch import prefetch
+from .inputs.preprocess import prepare
 from .result import Result, UnknownFactorError
 
 

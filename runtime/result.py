@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .errors import InputError
-from .frames import Pixels
-from .intervals import Floats
+from .guarantee.intervals import Floats
+from .inputs.frames import Pixels
 
 
 class Interval(NamedTuple):

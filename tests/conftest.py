@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from semint.calibration.samples import Purpose, generate
 from semint.runtime import load
-from semint.runtime.bundle import Bundle
+from semint.runtime.bundle.folder import Bundle
 
 settings.register_profile(
     "quick",

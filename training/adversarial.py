@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..runtime.errors import InputError
-from ..runtime.images import find_images
+from ..runtime.inputs.images import find_images
 from .config import GeneratorConfig
 from .devices import compute_dtype, device
 from .loop import Stage, descend, make_optimizer

@@ -18,9 +18,9 @@ from pydantic import (
 )
 
 from ..calibration.corruptions import Corruption
+from ..runtime.bundle.factors import Name, Unit, check_names
+from ..runtime.bundle.schema import Record, main_problem
 from ..runtime.errors import InputError
-from ..runtime.factors import Name, Unit, check_names
-from ..runtime.schema import Record, main_problem
 
 PRESETS = Path(__file__).with_name("presets")
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from ..runtime.atomic import new_folder
-from ..runtime.bundle import Location
+from ..runtime.bundle.atomic import new_folder
+from ..runtime.bundle.folder import Location
 from ..runtime.errors import InputError
-from ..runtime.frames import Mask, Pixels
+from ..runtime.inputs.frames import Mask, Pixels
 from ..runtime.progress import track
 from .checkpoints import load_generator
 from .devices import device

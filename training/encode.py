@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..calibration.corruptions import Corruption, resaved
-from ..runtime.frames import Pixels, pack
-from ..runtime.resize import resize
+from ..runtime.inputs.frames import Pixels, pack
+from ..runtime.inputs.resize import resize
 from .config import EncoderConfig
 from .devices import compute_dtype, device
 from .encoder import STRIDE, Encoder, EncoderSpec

@@ -2,8 +2,8 @@
 
 import logging
 
+from ..runtime.bundle.factors import Factor
 from ..runtime.errors import InputError
-from ..runtime.factors import Factor
 from .clevr import CLEVR
 from .config import Config, FactorConfig
 from .encode import style_moments

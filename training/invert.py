@@ -12,13 +12,13 @@ from ..calibration.corruptions import Corruption
 from ..calibration.folder import write_folder
 from ..calibration.measures import psnr
 from ..calibration.samples import DATA, Sample, factor_values
-from ..runtime.bundle import Location
+from ..runtime.bundle.folder import Location
+from ..runtime.bundle.manifest import Preprocessing
 from ..runtime.errors import InputError
-from ..runtime.images import find_images
-from ..runtime.manifest import Preprocessing
-from ..runtime.preprocess import prepare
+from ..runtime.inputs.images import find_images
+from ..runtime.inputs.preprocess import prepare
+from ..runtime.inputs.resize import resize
 from ..runtime.progress import track
-from ..runtime.resize import resize
 from .devices import compute_dtype, device
 from .perceptual import Lpips, shrunk
 from .pictures import contact_sheet, draw, from_pixels, read_pictures

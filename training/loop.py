@@ -12,7 +12,7 @@ import pytorch_optimizer
 import torch
 from torch import Tensor, nn
 
-from ..runtime.atomic import write_file
+from ..runtime.bundle.atomic import write_file
 from ..runtime.errors import CheckpointError
 from ..runtime.progress import track
 from .config import Schedule

@@ -8,13 +8,13 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from ..runtime.engines import usable_cpus
+from ..runtime.backends.engines import usable_cpus
+from ..runtime.bundle.manifest import Preprocessing
 from ..runtime.errors import InputError
-from ..runtime.frames import Pixels
-from ..runtime.manifest import Preprocessing
-from ..runtime.prefetch import prefetch
-from ..runtime.preprocess import prepare
-from ..runtime.resize import resize
+from ..runtime.inputs.frames import Pixels
+from ..runtime.inputs.prefetch import prefetch
+from ..runtime.inputs.preprocess import prepare
+from ..runtime.inputs.resize import resize
 from .stylegan import Generator, to_pixels
 
 _LABEL_WIDTH = 270

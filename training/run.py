@@ -11,11 +11,11 @@ import torch
 from pydantic import ValidationError
 
 from ..calibration.corruptions import Corruption
-from ..runtime.atomic import write_file
-from ..runtime.bundle import Location
+from ..runtime.bundle.atomic import write_file
+from ..runtime.bundle.factors import Factor
+from ..runtime.bundle.folder import Location
+from ..runtime.bundle.schema import Record
 from ..runtime.errors import CheckpointError, InputError
-from ..runtime.factors import Factor
-from ..runtime.schema import Record
 from .adversarial import train_adversarially
 from .checkpoints import load_generator, save_generator
 from .config import Config, read_config

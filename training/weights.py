@@ -19,7 +19,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import nn
 
-from ..runtime.atomic import write_file
+from ..runtime.bundle.atomic import write_file
 from ..runtime.errors import CheckpointError
 
 Spec = TypeVar("Spec")

@@ -4,15 +4,16 @@ import importlib
 import os
 from typing import Protocol, cast
 
-from ..bundle import Bundle
+from ..bundle.folder import Bundle
+from ..bundle.graphs import Graph, Runner
+from ..bundle.manifest import Backend, Precision
 from ..errors import EngineError
-from ..graphs import Graph, Runner
-from ..manifest import Backend, Precision
 
 # Both CPU engines report usage over the network unless told not to before their first import.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
+_MODULES = {"cuda": ".gpu.cuda", "tensorrt": ".gpu.tensorrt"}
 INSTALL: dict[Backend, str] = {
     "onnxruntime": "`pip install onnxruntime`",
     "openvino": "`pip install openvino`",
@@ -31,7 +32,7 @@ class Driver(Protocol):
 
 def driver(backend: Backend) -> Driver:
     try:
-        return cast(Driver, importlib.import_module(f".{backend}", __name__))
+        return cast(Driver, importlib.import_module(_MODULES.get(backend, f".{backend}"), __name__))
     except (ImportError, OSError) as error:
         raise EngineError(f"{backend} cannot be imported ({error}): run {INSTALL[backend]}") from error
 

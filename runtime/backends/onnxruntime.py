@@ -6,9 +6,9 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from ..bundle import Bundle
-from ..graphs import INPUT, OUTPUT, Graph
-from ..manifest import Precision
+from ..bundle.folder import Bundle
+from ..bundle.graphs import INPUT, OUTPUT, Graph
+from ..bundle.manifest import Precision
 
 
 def describe(precision: Precision) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 import openvino as ov
 from numpy.typing import NDArray
 
-from ..bundle import Bundle
+from ..bundle.folder import Bundle
+from ..bundle.graphs import Graph
+from ..bundle.manifest import Precision
 from ..errors import EngineError
-from ..forks import never_free_after_fork
-from ..graphs import Graph
-from ..manifest import Precision
+from .forks import never_free_after_fork
 
 
 @cache

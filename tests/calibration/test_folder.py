@@ -12,8 +12,8 @@ from semint.calibration.corruptions import Corruption
 from semint.calibration.folder import load_entries, read_folder
 from semint.calibration.samples import Purpose, generate
 from semint.runtime import InputError
-from semint.runtime.bundle import Bundle
-from semint.runtime.preprocess import prepare
+from semint.runtime.bundle.folder import Bundle
+from semint.runtime.inputs.preprocess import prepare
 
 ROAD = Bundle.open("road")
 CLEAN = """file,corruption,mask,offset,distance,height,width,paint,brake

@@ -7,7 +7,7 @@ from helpers import python
 from semint.calibration import calibrate, evaluate, sample
 from semint.calibration.report import write_report
 from semint.runtime import CalibrationError, InputError, load
-from semint.runtime.bundle import Bundle
+from semint.runtime.bundle.folder import Bundle
 
 ONE = {"backend": "onnxruntime", "precision": "fp32"}
 

@@ -15,9 +15,9 @@ from semint.export.lint import lint
 from semint.export.modules import GeneratorGraph, SamplerGraph
 from semint.export.trace import trace
 from semint.runtime import EngineError, InputError
-from semint.runtime.bundle import Bundle
-from semint.runtime.engines import matching
-from semint.runtime.graphs import run_many
+from semint.runtime.backends.engines import matching
+from semint.runtime.bundle.folder import Bundle
+from semint.runtime.bundle.graphs import run_many
 from semint.training import load_generator, open_run
 from semint.training.pictures import draw
 from semint.training.stylegan import GeneratorSpec

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 from semint.calibration import calibrate, evaluate
 from semint.runtime import BundleError, CalibrationError, EngineError, InputError, SemintError, load
-from semint.runtime.bundle import Bundle
-from semint.runtime.engines import Engine, matching
-from semint.runtime.intervals import TOLERANCE, Widener
-from semint.runtime.manifest import _digest, decode
+from semint.runtime.backends.engines import Engine, matching
+from semint.runtime.bundle.folder import Bundle
+from semint.runtime.bundle.manifest import _digest, decode
+from semint.runtime.guarantee.intervals import TOLERANCE, Widener
 
 ROAD = Bundle.open("road")
 TEXT = (ROAD.folder / "manifest.json").read_bytes()
@@ -176,8 +176,8 @@ def test_a_gpu_request_never_runs_on_the_cpu(backend):
 
 
 def test_the_cuda_providers_silent_fallback_is_caught():
-    from semint.runtime.backends import cuda
-    from semint.runtime.graphs import Graph
+    from semint.runtime.backends.gpu import cuda
+    from semint.runtime.bundle.graphs import Graph
 
     if Engine("cuda", "fp32").obstacle() is None:
         pytest.skip("CUDA works here")

@@ -8,7 +8,7 @@ from scipy.stats import binom, norm
 
 from semint.calibration.detector import fit_detector
 from semint.runtime import DriftMonitor, InputError
-from semint.runtime.domain import LEVEL, Detector
+from semint.runtime.guarantee.domain import LEVEL, Detector
 
 
 def test_blank_frames_noise_and_textures_are_flagged(model):

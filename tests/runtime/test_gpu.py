@@ -7,7 +7,7 @@ from helpers import distance, ends
 from semint.benchmarks import verify
 from semint.calibration import build, calibrate
 from semint.runtime import load
-from semint.runtime.engines import Engine, matching
+from semint.runtime.backends.engines import Engine, matching
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def test_acceptance(bundle_for, engine, scenes):
 
 def test_graph_replay_reads_each_new_input(bundle_for, scenes, monkeypatch):
     folder = bundle_for("tensorrt")
-    from semint.runtime.backends import cudart
+    from semint.runtime.backends.gpu import cudart
 
     launches, call = [], cudart.call
     monkeypatch.setattr(cudart, "call", lambda name, *args: (launches.append(name), call(name, *args))[1])

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from semint.runtime import InputError
-from semint.runtime.frames import pack
-from semint.runtime.images import read_image
-from semint.runtime.manifest import Preprocessing
-from semint.runtime.preprocess import prepare
-from semint.runtime.resize import resample, resize, weights
+from semint.runtime.bundle.manifest import Preprocessing
+from semint.runtime.inputs.frames import pack
+from semint.runtime.inputs.images import read_image
+from semint.runtime.inputs.preprocess import prepare
+from semint.runtime.inputs.resize import resample, resize, weights
 
 RULES = Preprocessing(size=128, mask=True)
 

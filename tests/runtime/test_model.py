@@ -13,7 +13,7 @@ from PIL import Image
 
 from semint.calibration.measures import psnr
 from semint.runtime import EngineError, InputError, load
-from semint.runtime.engines import matching
+from semint.runtime.backends.engines import matching
 
 
 @pytest.fixture(params=[engine for engine in matching() if not engine.on_gpu], ids=str)

@@ -7,9 +7,9 @@ pytest.importorskip("tensorrt_rtx")
 from semint.benchmarks import random_bundle
 from semint.calibration.deploy import wanted_plans
 from semint.runtime import EngineError
-from semint.runtime.backends.plans import build_plan
-from semint.runtime.bundle import Bundle
-from semint.runtime.engines import Engine, matching
+from semint.runtime.backends.engines import Engine, matching
+from semint.runtime.backends.gpu.plans import build_plan
+from semint.runtime.bundle.folder import Bundle
 
 
 def build_all(bundle):

@@ -7,9 +7,9 @@ import torch
 from semint.calibration import evaluate
 from semint.calibration.corruptions import Corruption
 from semint.calibration.measures import psnr
-from semint.runtime.bundle import Bundle
-from semint.runtime.engines import Engine
-from semint.runtime.graphs import run_many
+from semint.runtime.backends.engines import Engine
+from semint.runtime.bundle.folder import Bundle
+from semint.runtime.bundle.graphs import run_many
 from semint.training.road import ROAD
 from semint.training.stylegan import to_pixels
 

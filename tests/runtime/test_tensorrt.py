@@ -21,10 +21,10 @@ from fake_cuda import DeviceArray, DlpackArray, Misuse
 from semint.benchmarks import verify
 from semint.calibration import build, calibrate
 from semint.runtime import BundleError, EngineError, EngineWarning, InputError, load
-from semint.runtime.backends import cudart, tensorrt
-from semint.runtime.bundle import Bundle
-from semint.runtime.engines import Engine
-from semint.runtime.preprocess import prepare
+from semint.runtime.backends.engines import Engine
+from semint.runtime.backends.gpu import cudart, tensorrt
+from semint.runtime.bundle.folder import Bundle
+from semint.runtime.inputs.preprocess import prepare
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
 

@@ -143,7 +143,7 @@ class TensorRT:
 
 
 def install(monkeypatch):
-    from semint.runtime.backends import cudart, plans
+    from semint.runtime.backends.gpu import cudart, plans
 
     trt = TensorRT(Cudart())
     monkeypatch.setattr(cudart, "cudart", trt.cuda)

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from .bundle import Bundle
+from ..bundle.folder import Bundle
+from ..bundle.graphs import Runner, run_many
+from ..bundle.manifest import EngineCalibration, Manifest
+from ..errors import EngineError
+from ..inputs.frames import Pixels
+from ..result import Result
 from .domain import Detector
-from .errors import EngineError
-from .frames import Pixels
-from .graphs import Runner, run_many
 from .intervals import Floats, Widener
-from .manifest import EngineCalibration, Manifest
-from .result import Result
 
 SCORE_TOLERANCE = 0.02
 """How far a probe's domain score may move, as a share of itself and of the score that flags a frame."""

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import InputError
+from ..errors import InputError
 
 Layout = Literal["rgb", "bgr", "rgba", "bgra", "nv12", "nv12-709"]
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)

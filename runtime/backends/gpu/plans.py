@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..bundle import Bundle
-from ..errors import EngineError
-from ..graphs import OUTPUT, Profile, Shape
+from ...bundle.folder import Bundle
+from ...bundle.graphs import OUTPUT, Profile, Shape
+from ...errors import EngineError
 from .cudart import Resources, gpu_name
 
 FLAGS = ("strongly typed", "no TF32")

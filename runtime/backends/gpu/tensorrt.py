@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bundle import Bundle
-from ..device_frames import LEGACY_STREAM, describe_frame
-from ..frames import Region
-from ..graphs import INGEST, INPUT, Graph
-from ..images import ImageLike, read_mask
-from ..ingest import Geometry, locate
-from ..layouts import Layout
-from ..manifest import Precision
-from ..preprocess import missing_pixels
+from ...bundle.folder import Bundle
+from ...bundle.graphs import INGEST, INPUT, Graph
+from ...bundle.manifest import Precision
+from ...inputs.device_frames import LEGACY_STREAM, describe_frame
+from ...inputs.frames import Region
+from ...inputs.images import ImageLike, read_mask
+from ...inputs.layouts import Layout
+from ...inputs.preprocess import missing_pixels
 from .cudart import Resources, call, copy_box, download, gpu_name, on_device, upload
+from .ingest import Geometry, locate
 from .plans import Binding, LoadedPlan, version
 
 _GEOMETRIES = 4  # cameras whose buffers are kept

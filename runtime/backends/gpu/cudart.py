@@ -12,8 +12,8 @@ import numpy as np
 from cuda.bindings import runtime  # pyright: ignore[reportAttributeAccessIssue]
 from numpy.typing import NDArray
 
-from ..device_frames import DeviceFrame
-from ..errors import EngineError
+from ...errors import EngineError
+from ...inputs.device_frames import DeviceFrame
 
 cudart: Any = runtime
 

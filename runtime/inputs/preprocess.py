@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .errors import InputError
+from ..bundle.manifest import Preprocessing
+from ..errors import InputError
 from .frames import Mask, Pixels, Region, crop_box, fit_mask, pack
 from .images import ImageLike, check_layout, read_image, read_mask
 from .layouts import Layout, channel_order, chroma_box, is_nv12, nv12_height, yuv_to_rgb
-from .manifest import Preprocessing
 from .resize import resample, resize
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .factors import Factor
-from .promise import Scaling
+from ..bundle.factors import Factor
+from ..bundle.promise import Scaling
 
 Floats = NDArray[np.floating[Any]]
 

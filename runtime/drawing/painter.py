@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from .bundle import Bundle
-from .engines import ENGINES, Engine
-from .factors import Factor
-from .frames import Pixels
-from .graphs import run_one
-from .intervals import Floats
-from .result import Result
+from ..backends.engines import ENGINES, Engine
+from ..bundle.factors import Factor
+from ..bundle.folder import Bundle
+from ..bundle.graphs import run_one
+from ..guarantee.intervals import Floats
+from ..inputs.frames import Pixels
+from ..result import Result
 
 
 class Pictures(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .errors import BundleError
+from ..errors import BundleError
 from .intervals import Floats
 
 LEVEL = 0.01

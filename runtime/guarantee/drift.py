@@ -1,7 +1,7 @@
 """Notice when a stream has drifted from the calibration data, with no labels and constant memory."""
 
-from .errors import InputError
-from .result import Result
+from ..errors import InputError
+from ..result import Result
 
 
 class DriftMonitor:

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..errors import BundleError
+from ..inputs.frames import Pixels
 from .atomic import write_file
-from .errors import BundleError
-from .frames import Pixels
 from .manifest import File, Manifest, decode, encode
 
-BUILT_IN = Path(__file__).with_name("bundles")
+BUILT_IN = Path(__file__).parents[1] / "bundles"
 MANIFEST = "manifest.json"
 PROBES = "probes.png"
 MAX_MANIFEST_BYTES = 32 << 20

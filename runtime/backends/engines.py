@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass
 from typing import get_args
 
-from .backends import driver
-from .bundle import Bundle
-from .errors import EngineError, InputError, SemintError
+from ..bundle.folder import Bundle
+from ..bundle.graphs import Graph, Role, Runner, graph_file
+from ..bundle.manifest import Backend, EngineCalibration, Manifest, Precision
+from ..errors import EngineError, InputError, SemintError
+from . import driver
 from .forks import never_free_after_fork
-from .graphs import Graph, Role, Runner, graph_file
-from .manifest import Backend, EngineCalibration, Manifest, Precision
 
 
 def usable_cpus() -> int:

@@ -9,12 +9,12 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from ..bundle import Bundle
-from ..errors import EngineError
-from ..graphs import INPUT, Graph
-from ..manifest import Precision
-from . import INSTALL, package_clash
-from .onnxruntime import SessionRunner, open_session
+from ...bundle.folder import Bundle
+from ...bundle.graphs import INPUT, Graph
+from ...bundle.manifest import Precision
+from ...errors import EngineError
+from .. import INSTALL, package_clash
+from ..onnxruntime import SessionRunner, open_session
 
 PROVIDER = "CUDAExecutionProvider"
 

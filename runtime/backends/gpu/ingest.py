@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .device_frames import DeviceFrame
-from .errors import InputError
-from .frames import Mask, Region, crop_box
-from .graphs import Profile
-from .layouts import Layout, channel_order, chroma_box, is_nv12, nv12_height, yuv_to_rgb
-from .manifest import Preprocessing
-from .resize import weights
+from ...bundle.graphs import Profile
+from ...bundle.manifest import Preprocessing
+from ...errors import InputError
+from ...inputs.device_frames import DeviceFrame
+from ...inputs.frames import Mask, Region, crop_box
+from ...inputs.layouts import Layout, channel_order, chroma_box, is_nv12, nv12_height, yuv_to_rgb
+from ...inputs.resize import weights
 
 MAX_SIDE = 8192
 Box = tuple[slice, slice]

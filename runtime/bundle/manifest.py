@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from .errors import BundleError
+from ..errors import BundleError
 from .factors import Factor, check_names
 from .promise import Promise
 from .schema import Record, main_problem

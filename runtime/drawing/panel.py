@@ -7,10 +7,10 @@ from functools import cache, lru_cache
 
 from PIL import Image, ImageDraw, ImageFont
 
-from .factors import Factor, grouped
-from .frames import Pixels
-from .resize import resize
-from .result import Interval, Result
+from ..bundle.factors import Factor, grouped
+from ..inputs.frames import Pixels
+from ..inputs.resize import resize
+from ..result import Interval, Result
 
 _PAPER, _INK, _FAINT, _TRACK = (250, 250, 248), (28, 30, 36), (104, 108, 118), (222, 223, 226)
 _BLUE, _RED = (38, 110, 214), (200, 40, 36)

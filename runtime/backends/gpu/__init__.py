@@ -1,0 +1,1 @@
+"""One GPU runner, with a binding each for TensorRT and ONNX Runtime."""

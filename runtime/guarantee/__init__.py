@@ -1,0 +1,1 @@
+"""What turns an engine's raw outputs into guaranteed ones: widening, the domain check and drift."""
