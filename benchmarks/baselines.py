@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..calibration.samples import Sample
+from ..calibration.data.samples import Sample
 from ..export.modules import EncoderGraph, GeneratorGraph
 from ..export.trace import quiet
 from ..runtime.bundle.manifest import Manifest

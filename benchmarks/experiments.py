@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..calibration.evaluation import Evaluation, Score, evaluate, random_splits, score
-from ..calibration.observe import Observed
+from ..calibration.data.samples import Purpose, generate
 from ..calibration.plots import risk_histogram, width_bars
 from ..calibration.request import secure
-from ..calibration.samples import Purpose, generate
+from ..calibration.scoring.evaluation import Evaluation, Score, evaluate, random_splits, score
+from ..calibration.scoring.observe import Observed
 from ..export import export
 from ..runtime.bundle.folder import Bundle
 from ..runtime.bundle.promise import Promise

@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from ..calibration.evaluation import score
-from ..calibration.observe import observe
-from ..calibration.samples import Purpose, Sample, generate
+from ..calibration.data.samples import Purpose, Sample, generate
+from ..calibration.scoring.evaluation import score
+from ..calibration.scoring.observe import observe
 from ..runtime.backends.engines import matching
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.graphs import run_one

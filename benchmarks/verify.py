@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from ..calibration.evaluation import Evaluation, evaluate
-from ..calibration.measures import PICTURE_PSNR, psnr
-from ..calibration.observe import observe
+from ..calibration.data.samples import Purpose, Sample, generate
 from ..calibration.procedure import ROWS
-from ..calibration.samples import Purpose, Sample, generate
+from ..calibration.scoring.evaluation import Evaluation, evaluate
+from ..calibration.scoring.measures import PICTURE_PSNR, psnr
+from ..calibration.scoring.observe import observe
 from ..runtime.backends.engines import Engine, matching
 from ..runtime.bundle.folder import Location
 from ..runtime.drawing.painter import Painter

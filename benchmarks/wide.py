@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image
 
 from ..calibration import krcps, rcps
-from ..calibration.samples import Purpose, generate
+from ..calibration.data.samples import Purpose, generate
 from ..runtime import load
 from .timing import interleave
 

@@ -1,12 +1,12 @@
 """Risk control for intervals: on plain arrays from any model, or on a bundle's own engines."""
 
-from .bounds import rows_needed
-from .control import Calibration, krcps, rcps
+from .data.folder import sample
 from .deploy import build
-from .evaluation import Evaluation, Score, evaluate
-from .folder import sample
 from .procedure import calibrate
-from .quantiles import sample_quantiles
+from .risk.bounds import rows_needed
+from .risk.control import Calibration, krcps, rcps
+from .risk.quantiles import sample_quantiles
+from .scoring.evaluation import Evaluation, Score, evaluate
 
 __all__ = [
     "Calibration",

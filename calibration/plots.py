@@ -9,8 +9,8 @@ from matplotlib.ticker import PercentFormatter
 from numpy.typing import ArrayLike
 
 from ..runtime.errors import CalibrationError
-from .control import Calibration
-from .evaluation import Score
+from .risk.control import Calibration
+from .scoring.evaluation import Score
 
 BEFORE, AFTER = "#b9bcc4", "#266ed6"
 

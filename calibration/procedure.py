@@ -18,12 +18,12 @@ from ..runtime.errors import CalibrationError, EngineError, InputError
 from ..runtime.guarantee.calibrated import split_outputs
 from ..runtime.guarantee.intervals import Floats, Widener
 from ..runtime.progress import track
-from .control import rcps
+from .data.folder import Entry, fingerprint, load_entries
+from .data.samples import Purpose, generate
 from .detector import fit_detector
-from .folder import Entry, fingerprint, load_entries
-from .observe import Observed, observe
 from .request import Request, secure
-from .samples import Purpose, generate
+from .risk.control import rcps
+from .scoring.observe import Observed, observe
 
 ROWS = 5000
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from ..runtime.bundle.manifest import Manifest
 from ..runtime.bundle.promise import Promise
 from ..runtime.bundle.schema import main_problem
 from ..runtime.errors import CalibrationError, InputError
-from .bounds import rows_needed
-from .control import GROUPS, Calibration, krcps, rcps
-from .folder import Entry, read_folder
-from .observe import Observed
+from .data.folder import Entry, read_folder
+from .risk.bounds import rows_needed
+from .risk.control import GROUPS, Calibration, krcps, rcps
+from .scoring.observe import Observed
 
 _HELD_BACK = 0.25  # of a folder's sequences, for the domain check
 _LEAST_HELD_BACK = 20

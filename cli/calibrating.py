@@ -134,7 +134,7 @@ def evaluate(
 
     write_report = None
     if report is not None:  # a missing extra should be said before the work, not after
-        from ..calibration.report import write_report
+        from ..calibration.scoring.report import write_report
     found = calibration.evaluate(
         bundle,
         data=data,

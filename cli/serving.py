@@ -39,7 +39,7 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the panels.")] = Path("semint-demo"),
 ) -> None:
     """Degrade a few road scenes, print their intervals beside the truth, and draw them."""
-    from ..calibration.samples import Purpose, generate
+    from ..calibration.data.samples import Purpose, generate
     from ..runtime import load
 
     with load("road") as model:

@@ -13,7 +13,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from semint.calibration.corruptions import Corruption
+from semint.calibration.data.corruptions import Corruption
 from semint.runtime import DriftMonitor, load
 
 FPS, WIDTH, HEIGHT = 30, 640, 384

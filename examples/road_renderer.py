@@ -8,9 +8,9 @@ import sys
 import numpy as np
 import torch
 
-from semint.calibration.corruptions import Corruption
-from semint.calibration.folder import write_folder
-from semint.calibration.samples import Sample
+from semint.calibration.data.corruptions import Corruption
+from semint.calibration.data.folder import write_folder
+from semint.calibration.data.samples import Sample
 from semint.runtime.bundle.folder import Bundle
 from semint.runtime.inputs.preprocess import prepare
 from semint.training.road import ROAD

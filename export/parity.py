@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..calibration.measures import PICTURE_PSNR, psnr
+from ..calibration.scoring.measures import PICTURE_PSNR, psnr
 from ..runtime.bundle.graphs import INPUT
 from ..runtime.errors import EngineError
 from ..training.stylegan import Generator, to_pixels

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 import torch
 
+from ..calibration.data.samples import Purpose, generate
 from ..calibration.procedure import ROWS, calibrate_engines, runnable
 from ..calibration.request import Request
-from ..calibration.samples import Purpose, generate
 from ..runtime.bundle.atomic import new_folder
 from ..runtime.bundle.folder import PROBES, Bundle, Location, encode_probes
 from ..runtime.bundle.graphs import INGEST

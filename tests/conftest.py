@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from semint.calibration.samples import Purpose, generate
+from semint.calibration.data.samples import Purpose, generate
 from semint.runtime import load
 from semint.runtime.bundle.folder import Bundle
 

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..calibration.corruptions import Corruption
+from ..calibration.data.corruptions import Corruption
 from ..runtime.bundle.factors import Name, Unit, check_names
 from ..runtime.bundle.schema import Record, main_problem
 from ..runtime.errors import InputError

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calibration.corruptions import Corruption, resaved
+from ..calibration.data.corruptions import Corruption, resaved
 from ..runtime.inputs.frames import Pixels, pack
 from ..runtime.inputs.resize import resize
 from .config import EncoderConfig

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..calibration.corruptions import Corruption
-from ..calibration.folder import write_folder
-from ..calibration.measures import psnr
-from ..calibration.samples import DATA, Sample, factor_values
+from ..calibration.data.corruptions import Corruption
+from ..calibration.data.folder import write_folder
+from ..calibration.data.samples import DATA, Sample, factor_values
+from ..calibration.scoring.measures import psnr
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.manifest import Preprocessing
 from ..runtime.errors import InputError

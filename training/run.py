@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from pydantic import ValidationError
 
-from ..calibration.corruptions import Corruption
+from ..calibration.data.corruptions import Corruption
 from ..runtime.bundle.atomic import write_file
 from ..runtime.bundle.factors import Factor
 from ..runtime.bundle.folder import Location

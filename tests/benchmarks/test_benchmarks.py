@@ -56,7 +56,7 @@ def test_baselines_run_the_same_shapes(tiny, monkeypatch):
     import torch
 
     from semint.benchmarks.baselines import baseline_calls
-    from semint.calibration.samples import Purpose, generate
+    from semint.calibration.data.samples import Purpose, generate
 
     def no_compiler(module):
         raise RuntimeError("no compiler")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.optimize import brentq
 
 from semint.calibration import krcps, rcps, rows_needed, sample_quantiles
-from semint.calibration.bounds import hb_p_value, mean_certifies
+from semint.calibration.risk.bounds import hb_p_value, mean_certifies
 from semint.runtime import CalibrationError
 
 

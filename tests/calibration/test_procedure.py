@@ -5,7 +5,7 @@ import pytest
 from helpers import python
 
 from semint.calibration import calibrate, evaluate, sample
-from semint.calibration.report import write_report
+from semint.calibration.scoring.report import write_report
 from semint.runtime import CalibrationError, InputError, load
 from semint.runtime.bundle.folder import Bundle
 
@@ -58,7 +58,7 @@ def test_each_promise_is_stored_served_and_kept(tiny_copy, changes, words):
 
 
 def test_evaluation_scores_what_predict_serves(tiny):
-    from semint.calibration.samples import Purpose, generate
+    from semint.calibration.data.samples import Purpose, generate
 
     model, samples = load(tiny.folder), list(generate(tiny, 400, 0, Purpose.EVALUATION))
     pairs = [(s.truth, r) for s in samples if (r := model.predict(s.pixels, s.mask)).in_domain]

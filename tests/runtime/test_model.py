@@ -11,7 +11,7 @@ import pytest
 from helpers import distance, encoded, ends, python
 from PIL import Image
 
-from semint.calibration.measures import psnr
+from semint.calibration.scoring.measures import psnr
 from semint.runtime import EngineError, InputError, load
 from semint.runtime.backends.engines import matching
 
@@ -249,7 +249,7 @@ def test_a_million_frames_do_not_grow_memory():
     done = python(
         """
         import re, time, numpy as np
-        from semint.calibration.samples import Purpose, generate
+        from semint.calibration.data.samples import Purpose, generate
         from semint.runtime import DriftMonitor, load
         model, monitor = load("road"), DriftMonitor()
         samples = [(s.pixels, s.mask) for s in generate(model.bundle, 64, 0, Purpose.SAMPLE)]

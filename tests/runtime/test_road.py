@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from semint.calibration import evaluate
-from semint.calibration.corruptions import Corruption
-from semint.calibration.measures import psnr
+from semint.calibration.data.corruptions import Corruption
+from semint.calibration.scoring.measures import psnr
 from semint.runtime.backends.engines import Engine
 from semint.runtime.bundle.folder import Bundle
 from semint.runtime.bundle.graphs import run_many

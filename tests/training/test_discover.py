@@ -6,9 +6,9 @@ import tomli
 import torch
 from PIL import Image
 
-from semint.calibration.folder import read_folder
-from semint.calibration.measures import psnr
-from semint.calibration.samples import factor_values
+from semint.calibration.data.folder import read_folder
+from semint.calibration.data.samples import factor_values
+from semint.calibration.scoring.measures import psnr
 from semint.runtime import InputError
 from semint.training import Generator, GeneratorSpec, discover, invert, open_run
 from semint.training.config import FactorConfig

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..runtime.backends.engines import usable_cpus
-from ..runtime.bundle.atomic import new_folder
-from ..runtime.bundle.folder import Bundle, Location
-from ..runtime.bundle.manifest import Manifest
-from ..runtime.errors import InputError
-from ..runtime.guarantee.intervals import Floats
-from ..runtime.inputs.prefetch import prefetch
-from ..runtime.inputs.preprocess import prepare
-from ..runtime.progress import track
+from ...runtime.backends.engines import usable_cpus
+from ...runtime.bundle.atomic import new_folder
+from ...runtime.bundle.folder import Bundle, Location
+from ...runtime.bundle.manifest import Manifest
+from ...runtime.errors import InputError
+from ...runtime.guarantee.intervals import Floats
+from ...runtime.inputs.prefetch import prefetch
+from ...runtime.inputs.preprocess import prepare
+from ...runtime.progress import track
 from .samples import DATA, Purpose, Sample, generate
 from .table import Table, read_table
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from ..runtime.errors import InputError
-from ..runtime.inputs.frames import Mask, Pixels
-from ..runtime.inputs.resize import resize
+from ...runtime.errors import InputError
+from ...runtime.inputs.frames import Mask, Pixels
+from ...runtime.inputs.resize import resize
 
 _LEVELS = {"down": (2, 256), "mask": (1, 99), "speckle": (1, 99), "noise": (1, 128), "jpeg": (1, 100)}
 _BLOB_GRID = 6

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from jinja2 import Environment
 
-from ..runtime.bundle.atomic import write_file
-from ..runtime.bundle.folder import Location
-from ..runtime.errors import CalibrationError
-from ..runtime.loading import load
+from ...runtime.bundle.atomic import write_file
+from ...runtime.bundle.folder import Location
+from ...runtime.errors import CalibrationError
+from ...runtime.loading import load
+from ..data.folder import load_entries, read_folder
+from ..data.samples import Purpose, generate
+from ..plots import risk_histogram, width_bars
 from .evaluation import Evaluation, random_splits
-from .folder import load_entries, read_folder
-from .plots import risk_histogram, width_bars
-from .samples import Purpose, generate
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _PANELS = 3

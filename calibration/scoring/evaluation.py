@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.backends.engines import Engine
-from ..runtime.bundle.folder import Location
-from ..runtime.bundle.manifest import Manifest
-from ..runtime.bundle.promise import Promise
-from ..runtime.errors import CalibrationError, InputError
-from ..runtime.guarantee.calibrated import Calibrated
-from ..runtime.guarantee.intervals import Floats, Widener
-from ..runtime.loading import load
-from ..runtime.progress import track
-from .folder import fingerprint, load_entries, read_folder
+from ...runtime.backends.engines import Engine
+from ...runtime.bundle.folder import Location
+from ...runtime.bundle.manifest import Manifest
+from ...runtime.bundle.promise import Promise
+from ...runtime.errors import CalibrationError, InputError
+from ...runtime.guarantee.calibrated import Calibrated
+from ...runtime.guarantee.intervals import Floats, Widener
+from ...runtime.loading import load
+from ...runtime.progress import track
+from ..data.folder import fingerprint, load_entries, read_folder
+from ..data.samples import Purpose, generate
+from ..procedure import ROWS
+from ..request import secure
 from .observe import Observed, observe
-from .procedure import ROWS
-from .request import secure
-from .samples import Purpose, generate
 
 log = logging.getLogger(__name__)
 

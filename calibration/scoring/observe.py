@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime.bundle.graphs import Runner, run_many
-from ..runtime.bundle.manifest import Manifest
-from ..runtime.guarantee.calibrated import check_finite, split_outputs
-from ..runtime.guarantee.domain import Detector
-from ..runtime.guarantee.intervals import Floats
-from .samples import Sample
+from ...runtime.bundle.graphs import Runner, run_many
+from ...runtime.bundle.manifest import Manifest
+from ...runtime.guarantee.calibrated import check_finite, split_outputs
+from ...runtime.guarantee.domain import Detector
+from ...runtime.guarantee.intervals import Floats
+from ..data.samples import Sample
 
 _CHUNK = 64  # frames at a time, so that each engine's weights stay in the cache for a while
 

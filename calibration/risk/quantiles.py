@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..runtime.errors import CalibrationError
-from ..runtime.guarantee.intervals import Floats
+from ...runtime.errors import CalibrationError
+from ...runtime.guarantee.intervals import Floats
 from .bounds import check_levels
 from .critical import numeric
 

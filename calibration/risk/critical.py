@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..runtime.bundle.promise import Scaling
-from ..runtime.errors import CalibrationError
-from ..runtime.guarantee.intervals import Floats, half_widths
+from ...runtime.bundle.promise import Scaling
+from ...runtime.errors import CalibrationError
+from ...runtime.guarantee.intervals import Floats, half_widths
 
 Rows = NDArray[np.intp]
 

@@ -7,15 +7,15 @@ from enum import IntEnum
 
 import numpy as np
 
-from ..runtime.backends.engines import Engine, matching
-from ..runtime.bundle.factors import Factor
-from ..runtime.bundle.folder import Bundle
-from ..runtime.bundle.graphs import run_one
-from ..runtime.errors import EngineError, InputError
-from ..runtime.guarantee.intervals import Floats
-from ..runtime.inputs.frames import Mask, Pixels
-from ..runtime.inputs.preprocess import prepare
-from ..runtime.inputs.resize import resize
+from ...runtime.backends.engines import Engine, matching
+from ...runtime.bundle.factors import Factor
+from ...runtime.bundle.folder import Bundle
+from ...runtime.bundle.graphs import run_one
+from ...runtime.errors import EngineError, InputError
+from ...runtime.guarantee.intervals import Floats
+from ...runtime.inputs.frames import Mask, Pixels
+from ...runtime.inputs.preprocess import prepare
+from ...runtime.inputs.resize import resize
 from .corruptions import Corruption, resaved
 
 GENERATED, DATA = "generated", "data"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..runtime.bundle.promise import Allocation, Bound, Control, Scaling
-from ..runtime.errors import CalibrationError
-from ..runtime.guarantee.intervals import Floats, half_widths, reach
+from ...runtime.bundle.promise import Allocation, Bound, Control, Scaling
+from ...runtime.errors import CalibrationError
+from ...runtime.guarantee.intervals import Floats, half_widths, reach
 from .allocation import allocate, loss_groups
 from .bounds import check_choice, check_levels, rows_needed
 from .critical import ROUNDING, Observations, Rows, numeric

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime.bundle.promise import Bound
-from ..runtime.errors import CalibrationError
+from ...runtime.bundle.promise import Bound
+from ...runtime.errors import CalibrationError
 from .bounds import allowed_misses, mean_certifies, wsr_bets, wsr_certifies
 from .critical import Rows
 

@@ -6,8 +6,8 @@ Only the rows set aside for it are seen here. Validity comes from the second ste
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime.bundle.promise import Allocation, Scaling
-from ..runtime.guarantee.intervals import Floats, half_widths, reach
+from ...runtime.bundle.promise import Allocation, Scaling
+from ...runtime.guarantee.intervals import Floats, half_widths, reach
 from .critical import Observations, Rows
 
 _CANDIDATES = 128

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtr, rel_entr
 
-from ..runtime.bundle.promise import Bound, Control
-from ..runtime.errors import CalibrationError
+from ...runtime.bundle.promise import Bound, Control
+from ...runtime.errors import CalibrationError
 
 
 def check_choice(name: str, value: object, choices: object) -> None:

@@ -1,0 +1,1 @@
+"""Risk control on plain arrays. Nothing here knows of bundles."""

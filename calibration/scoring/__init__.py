@@ -1,0 +1,1 @@
+"""Risk and width on held-out rows."""
