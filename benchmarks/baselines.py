@@ -14,9 +14,9 @@ from ..calibration.data.samples import Sample
 from ..export.modules import EncoderGraph, GeneratorGraph
 from ..export.trace import quiet
 from ..runtime.bundle.manifest import Manifest
-from ..training.encoder import Encoder, EncoderSpec
-from ..training.stylegan import GeneratorSpec
-from ..training.weights import spec_from
+from ..training.checkpoints.weights import spec_from
+from ..training.networks.encoder import Encoder, EncoderSpec
+from ..training.networks.stylegan import GeneratorSpec
 from .networks import random_generator, settled
 from .timing import Call
 

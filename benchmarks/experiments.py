@@ -22,8 +22,8 @@ from ..runtime.errors import InputError
 from ..runtime.guarantee.intervals import Widener
 from ..runtime.loading import load
 from ..training import train
-from ..training.devices import device
-from ..training.perceptual import Lpips, shrunk
+from ..training.loops.devices import device
+from ..training.networks.perceptual import Lpips, shrunk
 from ..training.pictures import from_pixels
 from ..training.run import GENERATOR
 from .baselines import eager_intervals

@@ -8,11 +8,11 @@ from ..export import write_bundle
 from ..runtime.bundle.folder import Bundle, Location
 from ..runtime.errors import InputError
 from ..training.config import Config, EncoderConfig, FactorConfig, GeneratorConfig
-from ..training.encode import new_encoder
-from ..training.encoder import Encoder
-from ..training.factors import CONFIG_F, ffhq_factors, resolve_factors
+from ..training.factors.resolve import CONFIG_F, ffhq_factors, resolve_factors
+from ..training.loops.regression import new_encoder
+from ..training.networks.encoder import Encoder
+from ..training.networks.stylegan import Generator, GeneratorSpec, StyledConv, ToRGB
 from ..training.run import Trained
-from ..training.stylegan import Generator, GeneratorSpec, StyledConv, ToRGB
 
 
 @torch.no_grad()

@@ -145,7 +145,7 @@ def experiment(
 ) -> None:
     """Reproduce one of the papers' experiments."""
     from ..benchmarks.experiments import Study
-    from ..training.devices import keep_freed_memory
+    from ..training.loops.devices import keep_freed_memory
 
     keep_freed_memory()
     header, *rows = Study(out, bundle, data, n, settings or ()).run(name)

@@ -13,7 +13,7 @@ from .printing import complain, print_calibrations, print_table
 
 def _training() -> Any:
     from .. import training
-    from ..training.devices import keep_freed_memory
+    from ..training.loops.devices import keep_freed_memory
 
     keep_freed_memory()
     return training

@@ -13,8 +13,8 @@ from semint.calibration.data.folder import write_folder
 from semint.calibration.data.samples import Sample
 from semint.runtime.bundle.folder import Bundle
 from semint.runtime.inputs.preprocess import prepare
-from semint.training.road import ROAD
-from semint.training.stylegan import to_pixels
+from semint.training.networks.stylegan import to_pixels
+from semint.training.scenes.road import ROAD
 
 manifest, rng = Bundle.open("road").manifest, np.random.default_rng(0)
 

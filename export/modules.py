@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..runtime.bundle.factors import Factor
-from ..training.encoder import Encoder
-from ..training.stylegan import Generator, to_pixels
+from ..training.networks.encoder import Encoder
+from ..training.networks.stylegan import Generator, to_pixels
 
 
 def folded(encoder: Encoder, dtype: torch.dtype) -> Encoder:

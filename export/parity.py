@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..calibration.scoring.measures import PICTURE_PSNR, psnr
 from ..runtime.bundle.graphs import INPUT
 from ..runtime.errors import EngineError
-from ..training.stylegan import Generator, to_pixels
+from ..training.networks.stylegan import Generator, to_pixels
 
 FP32_ERROR, FP16_ERROR, INT8_ERROR = 1e-4, 1e-2, 0.3
 """Limits on relative error. The last two only catch a broken graph: calibration absorbs rounding."""

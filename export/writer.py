@@ -21,8 +21,8 @@ from ..runtime.bundle.manifest import Manifest, Preprocessing, Sizes
 from ..runtime.errors import EngineError, InputError
 from ..runtime.inputs.frames import Pixels
 from ..runtime.progress import track
+from ..training.networks.stylegan import StyledConv
 from ..training.run import Trained, open_run
-from ..training.stylegan import StyledConv
 from . import parity
 from .lint import lint
 from .modules import EncoderGraph, GeneratorGraph, HeadGraph, IngestGraph, SamplerGraph, folded

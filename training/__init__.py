@@ -1,11 +1,11 @@
 """Networks and training, in PyTorch."""
 
-from .checkpoints import load_generator, save_generator
+from .checkpoints.generators import load_generator, save_generator
 from .config import Config, read_config
-from .discover import Finding, discover
-from .invert import invert
+from .factors.discover import Finding, discover
+from .factors.invert import invert
+from .networks.stylegan import Generator, GeneratorSpec
 from .run import Trained, open_run, train
-from .stylegan import Generator, GeneratorSpec
 
 __all__ = [
     "Config",

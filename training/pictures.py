@@ -15,7 +15,7 @@ from ..runtime.inputs.frames import Pixels
 from ..runtime.inputs.prefetch import prefetch
 from ..runtime.inputs.preprocess import prepare
 from ..runtime.inputs.resize import resize
-from .stylegan import Generator, to_pixels
+from .networks.stylegan import Generator, to_pixels
 
 _LABEL_WIDTH = 270
 

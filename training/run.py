@@ -16,18 +16,18 @@ from ..runtime.bundle.factors import Factor
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.schema import Record
 from ..runtime.errors import CheckpointError, InputError
-from .adversarial import train_adversarially
-from .checkpoints import load_generator, save_generator
+from .checkpoints.generators import load_generator, save_generator
+from .checkpoints.weights import METADATA, read_weights, save_weights, spec_from
 from .config import Config, read_config
-from .devices import process_group, rank, wait_for_all
-from .encode import train_encoder
-from .encoder import Encoder, EncoderSpec
-from .factors import SCENES, resolve_factors
-from .fit import fit_generator, psnr
-from .loop import Stage
+from .factors.resolve import SCENES, resolve_factors
+from .loops.adversarial import train_adversarially
+from .loops.devices import process_group, rank, wait_for_all
+from .loops.fit import fit_generator, psnr
+from .loops.regression import train_encoder
+from .loops.stage import Stage
+from .networks.encoder import Encoder, EncoderSpec
+from .networks.stylegan import Generator
 from .pictures import contact_sheet, draw
-from .stylegan import Generator
-from .weights import METADATA, read_weights, save_weights, spec_from
 
 RUN, GENERATOR, ENCODER = "run.json", "generator.safetensors", "encoder.safetensors"
 FORMAT = 1

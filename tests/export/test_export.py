@@ -19,8 +19,8 @@ from semint.runtime.backends.engines import matching
 from semint.runtime.bundle.folder import Bundle
 from semint.runtime.bundle.graphs import run_many
 from semint.training import load_generator, open_run
+from semint.training.networks.stylegan import GeneratorSpec
 from semint.training.pictures import draw
-from semint.training.stylegan import GeneratorSpec
 
 
 @pytest.mark.parametrize("engine", [engine for engine in matching() if not engine.on_gpu], ids=str)

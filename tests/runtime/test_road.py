@@ -10,8 +10,8 @@ from semint.calibration.scoring.measures import psnr
 from semint.runtime.backends.engines import Engine
 from semint.runtime.bundle.folder import Bundle
 from semint.runtime.bundle.graphs import run_many
-from semint.training.road import ROAD
-from semint.training.stylegan import to_pixels
+from semint.training.networks.stylegan import to_pixels
+from semint.training.scenes.road import ROAD
 
 BUNDLE = Bundle.open("road")
 

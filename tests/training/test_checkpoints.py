@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from semint.export.parity import relative_error
 from semint.runtime import CheckpointError
 from semint.training import GeneratorSpec, load_generator, save_generator
-from semint.training.checkpoints import _from_nvidia
-from semint.training.factors import CONFIG_F, ffhq_factors
-from semint.training.weights import read_weights
+from semint.training.checkpoints.generators import _from_nvidia
+from semint.training.checkpoints.weights import read_weights
+from semint.training.factors.resolve import CONFIG_F, ffhq_factors
 
 DATA = Path(__file__).parents[1] / "data"
 FILES = ("nvidia_ada.pkl", "rosinality.pt", "psp.pt")

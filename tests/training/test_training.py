@@ -15,13 +15,13 @@ from torch import nn
 from semint.runtime import CheckpointError, InputError
 from semint.training import load_generator, open_run, read_config, train
 from semint.training.config import EncoderConfig, Schedule
-from semint.training.encoder import Encoder, EncoderSpec
-from semint.training.factors import SCENES
-from semint.training.fit import psnr
-from semint.training.loop import descend, make_optimizer
-from semint.training.losses import pinball
-from semint.training.perceptual import Identity, Lpips, PictureLoss
-from semint.training.pretrained import load_backbone
+from semint.training.factors.resolve import SCENES
+from semint.training.loops.fit import psnr
+from semint.training.loops.losses import pinball
+from semint.training.loops.stage import descend, make_optimizer
+from semint.training.networks.encoder import Encoder, EncoderSpec
+from semint.training.networks.perceptual import Identity, Lpips, PictureLoss
+from semint.training.networks.pretrained import load_backbone
 
 
 def test_presets_settings_and_inheritance(tmp_path):
@@ -256,7 +256,7 @@ def test_the_faces_preset_runs_at_full_size_within_12_gb(tmp_path):
 
     from semint.benchmarks.networks import random_generator
     from semint.training import save_generator
-    from semint.training.factors import CONFIG_F
+    from semint.training.factors.resolve import CONFIG_F
 
     save_generator(random_generator(CONFIG_F), tmp_path / "g.safetensors")
     write_vgg(tmp_path / "vgg"), write_identity(tmp_path / "identity")

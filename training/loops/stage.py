@@ -12,10 +12,10 @@ import pytorch_optimizer
 import torch
 from torch import Tensor, nn
 
-from ..runtime.bundle.atomic import write_file
-from ..runtime.errors import CheckpointError
-from ..runtime.progress import track
-from .config import Schedule
+from ...runtime.bundle.atomic import write_file
+from ...runtime.errors import CheckpointError
+from ...runtime.progress import track
+from ..config import Schedule
 from .devices import average, rank
 
 log = logging.getLogger(__name__)

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..calibration.data.corruptions import Corruption
-from ..calibration.data.folder import write_folder
-from ..calibration.data.samples import DATA, Sample, factor_values
-from ..calibration.scoring.measures import psnr
-from ..runtime.bundle.folder import Location
-from ..runtime.bundle.manifest import Preprocessing
-from ..runtime.errors import InputError
-from ..runtime.inputs.images import find_images
-from ..runtime.inputs.preprocess import prepare
-from ..runtime.inputs.resize import resize
-from ..runtime.progress import track
-from .devices import compute_dtype, device
-from .perceptual import Lpips, shrunk
-from .pictures import contact_sheet, draw, from_pixels, read_pictures
-from .run import open_run
-from .stylegan import Generator
+from ...calibration.data.corruptions import Corruption
+from ...calibration.data.folder import write_folder
+from ...calibration.data.samples import DATA, Sample, factor_values
+from ...calibration.scoring.measures import psnr
+from ...runtime.bundle.folder import Location
+from ...runtime.bundle.manifest import Preprocessing
+from ...runtime.errors import InputError
+from ...runtime.inputs.images import find_images
+from ...runtime.inputs.preprocess import prepare
+from ...runtime.inputs.resize import resize
+from ...runtime.progress import track
+from ..loops.devices import compute_dtype, device
+from ..networks.perceptual import Lpips, shrunk
+from ..networks.stylegan import Generator
+from ..pictures import contact_sheet, draw, from_pixels, read_pictures
+from ..run import open_run
 
 _THUMBNAIL = 16
 _PRIOR = 0.002  # weight of the squared distance from typical latents, beside the mean squared error

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.errors import CheckpointError
-from .stylegan import MAPPING_RATE, Generator, GeneratorSpec
+from ...runtime.errors import CheckpointError
+from ..networks.stylegan import MAPPING_RATE, Generator, GeneratorSpec
 from .weights import METADATA, Array, Inert, read_weights, save_weights, spec_from
 
 Tensors = dict[str, Tensor]

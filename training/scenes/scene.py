@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .stylegan import Generator, GeneratorSpec
+from ..networks.stylegan import Generator, GeneratorSpec
 
 
 @dataclass(frozen=True)

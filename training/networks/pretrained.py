@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from ..runtime.errors import CheckpointError
-from .config import IMAGENET
+from ...runtime.errors import CheckpointError
+from ..checkpoints.weights import read_weights
+from ..config import IMAGENET
 from .encoder import Encoder
-from .weights import read_weights
 
 VGG = "timm/vgg16.tv_in1k"
 _RESNETS = {18: "timm/resnet18.a1_in1k", 34: "timm/resnet34.a1_in1k", 50: "timm/resnet50.a1_in1k"}

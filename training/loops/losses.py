@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .encoder import Encoder, Estimate
+from ..networks.encoder import Encoder, Estimate
 
 
 def pinball(quantile: Tensor, truth: Tensor, level: float) -> Tensor:

@@ -19,8 +19,8 @@ import torch
 from pydantic import TypeAdapter
 from torch import nn
 
-from ..runtime.bundle.atomic import write_file
-from ..runtime.errors import CheckpointError
+from ...runtime.bundle.atomic import write_file
+from ...runtime.errors import CheckpointError
 
 Spec = TypeVar("Spec")
 MAX_BYTES = 4 << 30

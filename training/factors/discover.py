@@ -10,16 +10,16 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from ..runtime.bundle.atomic import new_folder
-from ..runtime.bundle.folder import Location
-from ..runtime.errors import InputError
-from ..runtime.inputs.frames import Mask, Pixels
-from ..runtime.progress import track
-from .checkpoints import load_generator
-from .devices import device
-from .encode import style_moments
-from .pictures import contact_sheet, draw
-from .stylegan import Generator
+from ...runtime.bundle.atomic import new_folder
+from ...runtime.bundle.folder import Location
+from ...runtime.errors import InputError
+from ...runtime.inputs.frames import Mask, Pixels
+from ...runtime.progress import track
+from ..checkpoints.generators import load_generator
+from ..loops.devices import device
+from ..loops.regression import style_moments
+from ..networks.stylegan import Generator
+from ..pictures import contact_sheet, draw
 
 Scorer = Callable[[Pixels], Mapping[str, ArrayLike]]
 """uint8 pictures [n, H, W, 3] -> a score [n] for each attribute's name."""

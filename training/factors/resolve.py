@@ -2,14 +2,14 @@
 
 import logging
 
-from ..runtime.bundle.factors import Factor
-from ..runtime.errors import InputError
-from .clevr import CLEVR
-from .config import Config, FactorConfig
-from .encode import style_moments
-from .road import ROAD
-from .scene import Scene
-from .stylegan import Generator, GeneratorSpec
+from ...runtime.bundle.factors import Factor
+from ...runtime.errors import InputError
+from ..config import Config, FactorConfig
+from ..loops.regression import style_moments
+from ..networks.stylegan import Generator, GeneratorSpec
+from ..scenes.clevr import CLEVR
+from ..scenes.road import ROAD
+from ..scenes.scene import Scene
 
 SCENES = {"road": ROAD, "clevr": CLEVR}
 CONFIG_F = GeneratorSpec((512, 512, 512, 512, 512, 256, 128, 64, 32))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..runtime.errors import InputError
-from ..runtime.inputs.images import find_images
-from .config import GeneratorConfig
+from ...runtime.errors import InputError
+from ...runtime.inputs.images import find_images
+from ..config import GeneratorConfig
+from ..networks.stylegan import GAIN, SLOPE, Dense, Generator, GeneratorSpec, StyledConv
+from ..pictures import from_pixels, read_pictures
 from .devices import compute_dtype, device
-from .loop import Stage, descend, make_optimizer
-from .pictures import from_pixels, read_pictures
-from .stylegan import GAIN, SLOPE, Dense, Generator, GeneratorSpec, StyledConv
+from .stage import Stage, descend, make_optimizer
 
 MAX_DATA_BYTES = 16 << 30
 _R1_EVERY, _PATH_EVERY = 16, 8

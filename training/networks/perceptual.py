@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ..runtime.errors import CheckpointError
-from .config import EncoderConfig
-from .devices import compute_dtype, device
+from ...runtime.errors import CheckpointError
+from ..checkpoints.weights import read_weights
+from ..config import EncoderConfig
+from ..loops.devices import compute_dtype, device
 from .pretrained import VGG, download
 from .stylegan import Generator
-from .weights import read_weights
 
 _VGG_STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
 # LPIPS's learnt channel weights (BSD-2, by its authors) ship inside torchmetrics.

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from .config import GeneratorConfig
+from ..config import GeneratorConfig
+from ..networks.stylegan import Generator, ToRGB
+from ..scenes.scene import Scene
 from .devices import compute_dtype, device
-from .loop import Stage, descend, make_optimizer
-from .scene import Scene
-from .stylegan import Generator, ToRGB
+from .stage import Stage, descend, make_optimizer
 
 OVERSHOOT = 1.1
 

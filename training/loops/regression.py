@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calibration.data.corruptions import Corruption, resaved
-from ..runtime.inputs.frames import Pixels, pack
-from ..runtime.inputs.resize import resize
-from .config import EncoderConfig
+from ...calibration.data.corruptions import Corruption, resaved
+from ...runtime.inputs.frames import Pixels, pack
+from ...runtime.inputs.resize import resize
+from ..config import EncoderConfig
+from ..networks.encoder import STRIDE, Encoder, EncoderSpec
+from ..networks.perceptual import PictureLoss
+from ..networks.pretrained import load_backbone
+from ..networks.stylegan import Generator, to_pixels
 from .devices import compute_dtype, device
-from .encoder import STRIDE, Encoder, EncoderSpec
-from .loop import Stage, descend, make_optimizer
 from .losses import style_loss
-from .perceptual import PictureLoss
-from .pretrained import load_backbone
-from .stylegan import Generator, to_pixels
+from .stage import Stage, descend, make_optimizer
 
 _POOL_BYTES = 256 << 20
 _MOMENT_SAMPLES = 8192

@@ -1,0 +1,1 @@
+"""Weights on disk: semint's own files, and other projects' StyleGAN2 checkpoints."""

@@ -1,0 +1,1 @@
+"""Which factors a run reports, how they are found, and their truth for real pictures."""

@@ -1,0 +1,1 @@
+"""The training stages, and the resumable loop that they share."""

@@ -1,0 +1,1 @@
+"""Renderers with known factors, to which a generator can be fitted."""
