@@ -11,7 +11,7 @@ import torch
 
 from ..calibration.data.samples import Purpose, generate
 from ..calibration.plots import risk_histogram, width_bars
-from ..calibration.request import secure
+from ..calibration.request import certify
 from ..calibration.scoring.evaluation import Evaluation, Score, evaluate, random_splits, score
 from ..calibration.scoring.observe import Observed
 from ..export import export
@@ -219,7 +219,7 @@ class Study:
 
         def widths(calibrating: Observed, rows: Observed) -> tuple[Score, list[str]]:
             widen = Widener(
-                float(secure(manifest, Promise(), calibrating).lam), "multiplicative", manifest.factors
+                float(certify(manifest, Promise(), calibrating).lam), "multiplicative", manifest.factors
             )
             parts = [score(manifest, rows[rows.corruption == name], widen) for name in (easy, hard)]
             return score(manifest, rows, widen), [

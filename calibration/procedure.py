@@ -21,7 +21,7 @@ from ..runtime.progress import track
 from .data.folder import Entry, fingerprint, load_entries
 from .data.samples import Purpose, generate
 from .detector import fit_detector
-from .request import Request, secure
+from .request import Request, certify
 from .risk.control import rcps
 from .scoring.observe import Observed, observe
 
@@ -64,7 +64,7 @@ def _record(
                     f"every row of {kind} {str(label)!r} is out of domain: add more such rows"
                 )
         rows = accepted
-    calibration = secure(manifest, promise, rows)
+    calibration = certify(manifest, promise, rows)
     entry = EngineCalibration(
         backend=engine.backend,
         precision=engine.precision,

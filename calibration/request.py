@@ -39,7 +39,7 @@ def _group_labels(manifest: Manifest, promise: Promise) -> list[int] | None:
     return labels
 
 
-def secure(manifest: Manifest, promise: Promise, rows: Observed) -> Calibration:
+def certify(manifest: Manifest, promise: Promise, rows: Observed) -> Calibration:
     """Find the lambda that keeps `promise` on these rows."""
     strata = [rows.source] if promise.source == "both" else []
     strata += [rows.corruption] if promise.per_corruption else []

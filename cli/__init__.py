@@ -8,7 +8,7 @@ import warnings
 import typer
 
 from . import calibrating, measuring, modelling, serving
-from .printing import complain
+from .printing import print_error, tell
 
 _EXTRAS: dict[str, str] = dict.fromkeys(
     (
@@ -49,20 +49,20 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     log.handlers = [_Stderr()]
-    warnings.showwarning = lambda message, *_, **__: complain(message, "warning")
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
     try:
         app(prog_name="semint")
         return
     except SemintError as error:
-        complain(error)
+        print_error(error)
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}" if error.filename else error)
+        print_error(f"{error.filename}: {error.strerror}" if error.filename else error)
     except ModuleNotFoundError as error:
         if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
             raise
-        complain(f"this needs {error.name}: from semint's source folder, run `pip install '.[{extra}]'`")
+        print_error(f"this needs {error.name}: from semint's source folder, run `pip install '.[{extra}]'`")
     sys.exit(1)
 
 
@@ -70,4 +70,4 @@ class _Stderr(logging.Handler):
     """Looks up stderr at each message, so that it prints above a progress bar and not through it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        complain(record.getMessage(), "warning" if record.levelno > logging.INFO else None)
+        tell("warning: " * (record.levelno > logging.INFO) + record.getMessage())

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from . import options
-from .printing import complain, print_calibrations, print_json, print_table
+from .printing import print_calibrations, print_json, print_table, tell
 
 if TYPE_CHECKING:
     from ..calibration import Score
@@ -23,7 +23,7 @@ def sample(
     from .. import calibration
 
     calibration.sample(bundle, n, out, seed=seed, corruptions=corruptions or ())
-    complain(f"Wrote {n} pictures and truth.csv to {out}", None)
+    tell(f"Wrote {n} pictures and truth.csv to {out}")
 
 
 def _choice(help: str) -> object:
@@ -158,7 +158,7 @@ def evaluate(
         )
     if write_report and report:
         write_report(found, bundle, report, data)
-        complain(f"Wrote {report}", None)
+        tell(f"Wrote {report}")
 
 
 def build(

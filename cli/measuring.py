@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from . import options
-from .printing import complain, plain, print_json, print_table
+from .printing import plain, print_error, print_json, print_table
 
 
 def _print_timings(title: str, timings: dict[str, dict[str, Any]], compare: bool = True) -> None:
@@ -100,7 +100,7 @@ def bench(
         latency_chart(report).savefig(plot, format="png")
     p99 = report["intervals"][report["default"]]["p99"]
     if budget_ms is not None and not p99 <= budget_ms:
-        complain(f"p99 on {report['default']} is {p99:.3f} ms, over the budget of {budget_ms:g} ms")
+        print_error(f"p99 on {report['default']} is {p99:.3f} ms, over the budget of {budget_ms:g} ms")
         raise Exit(1)
 
 
@@ -127,7 +127,7 @@ def verify(
         rows = [(c.name, f"{c.value:.4g}", f"{c.limit:.4g}", "pass" if c.passed else "FAIL") for c in checks]
         print_table((str(engine), "measured", "limit", ""), rows)
     if failed:
-        complain(f"failed: {'; '.join(failed)}")
+        print_error(f"failed: {'; '.join(failed)}")
         raise Exit(1)
 
 

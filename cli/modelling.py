@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from . import options
-from .printing import complain, print_calibrations, print_table
+from .printing import print_calibrations, print_table, tell
 
 
 def _training() -> Any:
@@ -35,12 +35,11 @@ def train(
         *([f"generator.checkpoint={json.dumps(str(generator), ensure_ascii=False)}"] if generator else []),
     ]
     if _training().train(config, out, changes):
-        complain(f"Trained. Next: semint export {out} --out BUNDLE", None)
+        tell(f"Trained. Next: semint export {out} --out BUNDLE")
     else:
-        complain(
+        tell(
             f"The generator is ready: see {out / 'samples.png'}. Find factors with "
             f"`semint discover {out}`, add them to the configuration, and train again.",
-            None,
         )
 
 
@@ -87,9 +86,8 @@ def discover(
     )
     rows = [(f.target, f.layer, f.channel, f"{f.effect:+.2f}", f"{f.specificity:.2f}") for f in found]
     print_table(("target", "layer", "channel", "effect", "specificity"), rows)
-    complain(
+    tell(
         f"Look at {out / 'sheet.png'}, then add {out / 'factors.toml'} to the end of your configuration.",
-        None,
     )
 
 
@@ -125,6 +123,4 @@ def invert(
     ratio = _training().invert(
         run, images, out, steps=steps, corruptions=corruptions or (), lpips=lpips, seed=seed
     )
-    complain(
-        f"Wrote {out}. Reconstructions have a median PSNR of {ratio:.1f} dB: see {out / 'preview'}.", None
-    )
+    tell(f"Wrote {out}. Reconstructions have a median PSNR of {ratio:.1f} dB: see {out / 'preview'}.")

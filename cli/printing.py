@@ -14,8 +14,12 @@ def plain(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def complain(message: object, kind: str | None = "error") -> None:
-    print(f"{kind}: " * bool(kind) + plain(message), file=sys.stderr, flush=True)
+def tell(message: object) -> None:
+    print(plain(message), file=sys.stderr, flush=True)
+
+
+def print_error(message: object) -> None:
+    tell(f"error: {message}")
 
 
 def print_json(content: object) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from . import options
-from .printing import complain, plain, print_calibrations, print_json, print_table
+from .printing import plain, print_calibrations, print_error, print_json, print_table
 
 if TYPE_CHECKING:
     from ..runtime import Model, Result
@@ -96,7 +96,7 @@ def predict(
         try:
             files += find_images([path])
         except InputError as error:
-            complain(error)
+            print_error(error)
             failed = True
     with load(bundle, backend=backend, precision=precision, threads=threads) as model:
         results = model.stream(files, mask, region=region, depth=16, errors="yield")
@@ -104,7 +104,7 @@ def predict(
         guaranteed = False
         for file, result, target in zip(files, results, panels, strict=True):
             if isinstance(result, InputError):
-                complain(result if str(file) in str(result) else f"{file}: {result}")
+                print_error(result if str(file) in str(result) else f"{file}: {result}")
                 failed = True
                 continue
             extra: dict[str, Any] = {}
@@ -179,6 +179,6 @@ def doctor(as_json: options.Json = False) -> None:
             left=3,
         )
     for problem in problems:
-        complain(problem)
+        print_error(problem)
     if problems:
         raise Exit(1)

@@ -19,7 +19,7 @@ from ...runtime.progress import track
 from ..data.folder import fingerprint, load_entries, read_folder
 from ..data.samples import Purpose, generate
 from ..procedure import ROWS
-from ..request import secure
+from ..request import certify
 from .observe import Observed, observe
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def random_splits(
     rng, units, scores = np.random.default_rng(seed), np.unique(rows.unit), []
     for _ in range(count):
         calibrating = np.isin(rows.unit, rng.permutation(units)[: len(units) // 2])
-        lam = secure(manifest, promise, rows[calibrating]).lam
+        lam = certify(manifest, promise, rows[calibrating]).lam
         scores.append(
             score(
                 manifest,
