@@ -117,7 +117,7 @@ def bench(
                     )
                 except (CalibrationError, EngineError) as error:
                     skipped[str(engine)] = str(error)
-        resolution = opened.manifest.sizes.resolution
+        resolution = opened.manifest.generator.resolution
         n = min(max((1 << 25) // resolution**2, 16), 1000) if n is None else n
         samples = list(
             track(generate(opened, n, 0, Purpose.EVALUATION, engine=default.engine), "Sampling", n)

@@ -12,10 +12,10 @@ import numpy as np
 from ..runtime.backends.engines import Engine, matching
 from ..runtime.bundle.atomic import new_folder
 from ..runtime.bundle.folder import Bundle, Location, content_name
-from ..runtime.bundle.graphs import run_many
+from ..runtime.bundle.graphs import OutputLayout, run_many
 from ..runtime.bundle.manifest import EngineCalibration, Manifest
+from ..runtime.bundle.promise import Promise
 from ..runtime.errors import CalibrationError, EngineError, InputError
-from ..runtime.guarantee.calibrated import split_outputs
 from ..runtime.guarantee.intervals import Floats, Widener
 from ..runtime.progress import track
 from .data.folder import Entry, fingerprint, load_entries
@@ -33,7 +33,7 @@ def _tuning_width(manifest: Manifest, tuning: Observed) -> float:
     """The mean width at a fixed risk. Engines are chosen by it, so it owes nothing to the calibration rows."""
     lower, point, upper = tuning.quantiles
     lam = float(rcps(tuning.truth, point, lower, upper, bound="crc").lam)
-    lower, upper = Widener(lam, "multiplicative", manifest.factors)(tuning.quantiles)
+    lower, upper = Widener(lam, Promise(), manifest.factors)(tuning.quantiles)
     return max(float(((upper - lower) / [factor.range for factor in manifest.factors]).mean()), 1e-30)
 
 
@@ -48,7 +48,7 @@ def _record(
     relative_width: float,
 ) -> tuple[EngineCalibration, dict[str, bytes]]:
     promise, files, scores = request.promise, {}, ()
-    quantiles, summaries = split_outputs(probes, manifest)
+    quantiles, summaries = OutputLayout.of(manifest).split(probes)
     if fitting is not None:
         sources = np.unique(rows.source)
         detector = fit_detector(

@@ -16,8 +16,7 @@ _DEMO_SCENES = ("clean", "down16", "down32", "mask60")
 
 
 def _print_result(title: str, model: "Model", result: "Result", truth: Sequence[float] = ()) -> None:
-    from ..runtime.drawing.panel import format_interval
-    from ..runtime.result import Interval
+    from ..runtime.result import Interval, format_interval
 
     print(
         plain(title)
@@ -146,7 +145,7 @@ def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:
     print(f"{plain(opened.label)}: {plain(manifest.description)}")
     print(
         f"Reads {rules.size} px{' and a mask' * rules.mask}. "
-        f"Draws {manifest.sizes.resolution} px from {manifest.sizes.styles} styles."
+        f"Draws {manifest.generator.resolution} px from {manifest.generator.styles} styles."
     )
     print(f"Corruptions: {plain(', '.join(manifest.corruptions))}")
     print(f"Method: {promise.method}, {promise.bound}, {promise.scaling}. Format {manifest.format}.\n")

@@ -37,7 +37,7 @@ class EncoderGraph(nn.Module):
         self.gain = nn.Buffer(gain)
         self.shift = nn.Buffer(encoder.mean[encoder.channels] * scale + offset)
         limit = torch.finfo(torch.float32).max
-        spans = torch.tensor([factor.span if factor.bounded else (-limit, limit) for factor in factors])
+        spans = torch.tensor([(max(factor.least, -limit), min(factor.most, limit)) for factor in factors])
         self.least, self.most = (nn.Buffer(end.clone()) for end in spans.T)
         # [below, above] -> offsets of [lower, point, upper]. A negative scale swaps the ends.
         rising, falling, zero = (

@@ -17,7 +17,7 @@ from ..calibration.request import Request
 from ..runtime.bundle.atomic import new_folder
 from ..runtime.bundle.folder import PROBES, Bundle, Location, encode_probes
 from ..runtime.bundle.graphs import INGEST
-from ..runtime.bundle.manifest import Manifest, Preprocessing, Sizes
+from ..runtime.bundle.manifest import GeneratorSizes, Manifest, Outputs, Preprocessing
 from ..runtime.errors import EngineError, InputError
 from ..runtime.inputs.frames import Pixels
 from ..runtime.progress import track
@@ -41,12 +41,11 @@ def _manifest(trained: Trained) -> Manifest:
     noise = any(isinstance(layer, StyledConv) and layer.noisy for layer in trained.generator.layers)
     return Manifest(
         description=trained.description,
-        preprocessing=Preprocessing(size=encoder.size, mask=encoder.mask),
-        sizes=Sizes(
+        preprocessing=Preprocessing(width=encoder.size, height=encoder.size, mask=encoder.mask),
+        outputs=Outputs(summary=encoder.summary, features=encoder.features),
+        generator=GeneratorSizes(
             z=generator.z_dim,
             styles=generator.style_dim,
-            summary=encoder.summary,
-            features=encoder.features,
             resolution=generator.resolution,
         ),
         networks=json.loads(

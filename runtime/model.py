@@ -47,7 +47,7 @@ class Model:
         manifest = bundle.manifest
         self.bundle = bundle
         self.backend, self.precision = engine.backend, engine.precision
-        self.factors, self.names, self.promise = manifest.factors, manifest.names, manifest.promise
+        self.factors, self.names, self.promise = manifest.reported, manifest.names, manifest.promise
         self.guarantee = str(manifest.promise)
         self.threads = thread_count(threads)
         self.engine, self._encoder, self._calibrated = engine, encoder, calibrated
@@ -223,7 +223,7 @@ class Model:
 
     def _paint(self, result: Result) -> tuple[Painter, Floats]:
         self._check_open()
-        if result.names != self.names or len(result.features) != self.bundle.manifest.sizes.features:
+        if result.names != self.names or len(result.features) != self.bundle.manifest.outputs.features:
             raise InputError("this result comes from another model: draw it with the one that predicted it")
         if self._painter is None:
             self._painter = Painter(self.bundle, self.engine, self.threads)

@@ -1,17 +1,64 @@
 """What `predict` returns."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from .bundle.factors import Factor
 from .errors import InputError
 from .guarantee.intervals import Floats
 from .inputs.frames import Pixels
 
 
-class Interval(NamedTuple):
+class _Ends(NamedTuple):
     lower: float
     point: float
     upper: float
+
+
+class Interval(_Ends):
+    """`(lower, point, upper)`. An open end reaches the edge of the range that the model knows, so a
+    true value beyond that range would look the same: it is no bound."""
+
+    lower_open: bool = False
+    upper_open: bool = False
+
+    @staticmethod
+    def of(factor: Factor, lower: float, point: float, upper: float) -> "Interval":
+        interval = Interval(lower, point, upper)
+        low, high = factor.span
+        interval.lower_open = factor.least < low and lower <= float(np.float32(low))
+        interval.upper_open = factor.most > high and upper >= float(np.float32(high))
+        return interval
+
+
+def format_interval(factor: Factor, interval: Interval) -> tuple[str, str, str]:
+    """The three numbers to about a thousandth of the factor's range. The ends are rounded outward."""
+    digits = max(0, math.ceil(2.5 - math.log10(factor.range)))
+    step = 10**digits
+    slack = 1e-3  # float32's own error must not add a digit
+    rounded = (
+        np.floor(interval.lower * step + slack),
+        np.rint(interval.point * step),
+        np.ceil(interval.upper * step - slack),
+    )
+    lower, point, upper = (f"{value / step + 0:.{digits}f}" for value in rounded)
+    return (
+        lower + " (open)" * (interval.lower_open and math.isfinite(interval.lower)),
+        point,
+        upper + " (open)" * (interval.upper_open and math.isfinite(interval.upper)),
+    )
+
+
+def describe_interval(factor: Factor, interval: Interval) -> str:
+    """Such as "distance: 8.13 m (7.77 to 8.57)" or "distance: 8.13 m (at least 7.85)"."""
+    lower, point, upper = format_interval(factor, interval)
+    ends = f"{lower} to {upper}"
+    if math.isinf(interval.lower) != math.isinf(interval.upper):
+        ends = f"at most {upper}" if math.isinf(interval.lower) else f"at least {lower}"
+    return f"{factor.name}: {f'{point} {factor.unit}'.rstrip()} ({ends})"
 
 
 class UnknownFactorError(InputError, KeyError):
@@ -20,7 +67,7 @@ class UnknownFactorError(InputError, KeyError):
     __str__ = Exception.__str__  # KeyError would quote the message
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)  # not frozen, which would add a microsecond to every frame
 class Result:
     """Intervals for K factors: `lower`, `point` and `upper` are float32 [K], in each factor's unit.
 
@@ -29,25 +76,38 @@ class Result:
     the GPU. No array is shared with the model or with the input.
     """
 
-    names: tuple[str, ...]
+    factors: tuple[Factor, ...]
     lower: Floats
     point: Floats
     upper: Floats
     in_domain: bool
     p_value: float | None
-    features: Floats = field(repr=False)
-    frame: Pixels | None = field(repr=False)
+    features: Floats
+    frame: Pixels | None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(factor.name for factor in self.factors)
+
+    def intervals(self) -> list[Interval]:
+        return list(
+            map(Interval.of, self.factors, self.lower.tolist(), self.point.tolist(), self.upper.tolist())
+        )
 
     def __getitem__(self, name: str) -> Interval:
-        if name not in self.names:
-            raise UnknownFactorError(f"no factor is named {name!r}: there are {', '.join(self.names)}")
-        i = self.names.index(name)
-        return Interval(float(self.lower[i]), float(self.point[i]), float(self.upper[i]))
+        for i, factor in enumerate(self.factors):
+            if factor.name == name:
+                return Interval.of(factor, self.lower.item(i), self.point.item(i), self.upper.item(i))
+        raise UnknownFactorError(f"no factor is named {name!r}: there are {', '.join(self.names)}")
+
+    def __repr__(self) -> str:
+        lines = list(map(describe_interval, self.factors, self.intervals()))
+        return "\n".join(lines if self.in_domain else ["OUT OF DOMAIN: no guarantee applies", *lines])
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, ready for JSON."""
-        rows = zip(self.names, self.lower.tolist(), self.point.tolist(), self.upper.tolist(), strict=True)
-        factors = {
-            name: {"lower": lower, "point": point, "upper": upper} for name, lower, point, upper in rows
-        }
+        """Plain values, ready for JSON, which has no infinity: a one-sided bound's free end is None."""
+        factors = {}
+        for name, interval in zip(self.names, self.intervals(), strict=True):
+            factors[name] = {k: v if math.isfinite(v) else None for k, v in interval._asdict().items()}
+            factors[name] |= {key: True for key, is_open in vars(interval).items() if is_open}
         return {"factors": factors, "in_domain": self.in_domain, "p_value": self.p_value}

@@ -22,7 +22,7 @@ _LABEL_WIDTH = 270
 
 def read_pictures(files: Sequence[Path], size: int) -> Pixels:
     """[n, size, size, 3], cropped and resized as serving does."""
-    rules = Preprocessing(size=size, mask=True)
+    rules = Preprocessing(width=size, height=size, mask=True)
 
     def read(file: Path) -> Pixels:
         frame = prepare(rules, file)

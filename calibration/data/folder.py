@@ -65,7 +65,7 @@ def read_folder(folder: Location, manifest: Manifest) -> list[Entry]:
     )
     truth = table.numbers(manifest.names)
     for factor, column in zip(manifest.factors, truth.T, strict=True):
-        if factor.bounded:
+        if factor.limits[0] is not None:
             held = column.clip(*factor.span)
             for row in np.flatnonzero(np.abs(held - column) > 1e-5 * factor.range):
                 span = f"{factor.span[0]:g} to {factor.span[1]:g} {factor.unit}".rstrip()

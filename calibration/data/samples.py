@@ -8,7 +8,7 @@ from enum import IntEnum
 import numpy as np
 
 from ...runtime.backends.engines import Engine, matching
-from ...runtime.bundle.factors import Factor
+from ...runtime.bundle.factors import Axes, Factor
 from ...runtime.bundle.folder import Bundle
 from ...runtime.bundle.graphs import run_one
 from ...runtime.errors import EngineError, InputError
@@ -55,9 +55,7 @@ class Sample:
 
 def factor_values(factors: Sequence[Factor], styles: Floats) -> Floats:
     """[..., D] -> float32 [..., K], in each factor's unit."""
-    columns = [styles[..., factor.channel] * factor.scale + factor.offset for factor in factors]
-    columns = [c.clip(*f.span) if f.bounded else c for c, f in zip(columns, factors, strict=True)]
-    return np.stack(columns, -1).astype(np.float32)
+    return Axes.of(factors, styles.shape[-1]).values(styles)
 
 
 def _drawing_engine(served: Engine | None) -> Engine:
@@ -100,7 +98,7 @@ def generate(
         ):
             for i in range(n):
                 rng = np.random.default_rng([purpose, i, seed])
-                styles = run_one(sampler, rng.standard_normal(manifest.sizes.z, np.float32))
+                styles = run_one(sampler, rng.standard_normal(manifest.generator.z, np.float32))
                 corruption = choices[
                     i % len(choices) if purpose is Purpose.PROBES else rng.integers(len(choices))
                 ]

@@ -57,7 +57,7 @@ def score(manifest: Manifest, rows: Observed, widen: Widener, factors: slice = s
         )
 
     losses, width = measure(*widen(rows.quantiles))
-    before, width_before = measure(*widen.within_spans(rows.quantiles[0], rows.quantiles[2]))
+    before, width_before = measure(*widen.within_limits(rows.quantiles[0], rows.quantiles[2]))
     return Score(
         len(losses),
         float(losses.mean()),
@@ -80,7 +80,7 @@ def random_splits(
             score(
                 manifest,
                 rows[~calibrating],
-                Widener(np.asarray(lam).tolist(), promise.scaling, manifest.factors),
+                Widener(np.asarray(lam).tolist(), promise, manifest.factors),
             )
         )
     return scores

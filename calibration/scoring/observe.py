@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime.bundle.graphs import Runner, run_many
+from ...runtime.bundle.graphs import OutputLayout, Runner, run_many
 from ...runtime.bundle.manifest import Manifest
-from ...runtime.guarantee.calibrated import check_finite, split_outputs
+from ...runtime.guarantee.calibrated import check_finite
 from ...runtime.guarantee.domain import Detector
 from ...runtime.guarantee.intervals import Floats
 from ..data.samples import Sample
@@ -59,7 +59,7 @@ def observe(manifest: Manifest, runners: Sequence[Runner], samples: Iterable[Sam
         for runner, pieces in zip(runners, kept, strict=True):
             outputs = run_many(runner, [sample.frame for sample in part])
             check_finite(outputs.reshape(-1))
-            quantiles, summaries = split_outputs(outputs, manifest)
+            quantiles, summaries = OutputLayout.of(manifest).split(outputs)
             pieces.append((quantiles.swapaxes(0, 1).copy(), summaries.copy()))
         for sample in part:
             unit = units.setdefault(sample.sequence or len(labels), len(units))

@@ -54,8 +54,10 @@ class Engine:
             return str(error)
         return None
 
-    def calibration(self, manifest: Manifest) -> EngineCalibration | None:
-        return next((c for c in manifest.calibrations if Engine(c.backend, c.precision) == self), None)
+    def calibration(self, manifest: Manifest, batch: int = 1) -> EngineCalibration | None:
+        """The entry for this batch size, or else the one for single frames."""
+        entries = {c.batch: c for c in manifest.calibrations if Engine(c.backend, c.precision) == self}
+        return entries.get(batch) or entries.get(1)
 
     def open(self, bundle: Bundle, role: Role, threads: int | None = None, batch: int = 1) -> Runner:
         """Load a graph, and run it once to check that its shapes are the manifest's."""

@@ -1,8 +1,12 @@
-"""Semantic factors: named style channels with units."""
+"""Semantic factors: style channels, directions among the styles, and a user's own labels."""
 
+import math
 from collections.abc import Sequence
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, model_validator
 
 from .schema import Record
@@ -12,30 +16,92 @@ Unit = Annotated[str, Field(max_length=32, pattern=r"^\P{C}*$")]
 TABLE_COLUMNS = ("file", "corruption", "mask", "sequence", "original")
 
 
-class Factor(Record):
-    """Style `channel`, reported as `scale * style + offset`.
+class Direction(Record):
+    """`move` is the change in each style for one unit of the factor. `read` is each style's weight in
+    the factor's value. A label has none, since its truth does not come from the styles."""
 
-    `span` is its usual range, in `unit`. A `bounded` factor never leaves it, and nor do its intervals.
+    move: tuple[float, ...]
+    read: tuple[float, ...] = ()
+
+
+class Factor(Record):
+    """A channel's value is `scale * style + offset`, and a direction's is `read @ styles + offset`.
+
+    `span` is the range that the model knows, in `unit`. `limits` are physical ones, which no true
+    value can pass: intervals are cut there, and nowhere else.
     """
 
     name: Name
-    channel: NonNegativeInt
-    scale: float = 1.0
-    offset: float = 0.0
     unit: Unit = ""
     group: Name | None = None
     span: tuple[float, float]
-    bounded: bool = False
+    limits: tuple[float | None, float | None] = (None, None)
+    channel: NonNegativeInt | None = None
+    direction: Annotated[Direction | None, Field(repr=False)] = None
+    scale: float = 1.0
+    offset: float = 0.0
 
     @model_validator(mode="after")
     def _check(self) -> "Factor":
         if self.scale == 0 or self.span[0] >= self.span[1]:
             raise ValueError(f"factor {self.name!r} needs a scale other than 0 and a rising span")
+        if self.least > self.span[0] or self.most < self.span[1]:
+            raise ValueError(f"factor {self.name!r} has values outside its limits")
+        if self.channel is not None and self.direction is not None:
+            raise ValueError(f"factor {self.name!r} cannot be both a channel and a direction")
         return self
+
+    @property
+    def kind(self) -> Literal["channel", "direction", "label"]:
+        if self.channel is not None:
+            return "channel"
+        return "direction" if self.direction and self.direction.read else "label"
 
     @property
     def range(self) -> float:
         return self.span[1] - self.span[0]
+
+    @property
+    def least(self) -> float:
+        return -math.inf if self.limits[0] is None else self.limits[0]
+
+    @property
+    def most(self) -> float:
+        return math.inf if self.limits[1] is None else self.limits[1]
+
+    def fits(self, styles: int) -> bool:
+        """Whether it suits a generator of so many styles. 0 stands for no generator."""
+        if self.direction is not None:
+            return len(self.direction.move) == styles and len(self.direction.read) in (0, styles)
+        return styles == 0 if self.channel is None else self.channel < styles
+
+
+@dataclass(frozen=True)
+class Axes:
+    """K factors as linear maps of D styles, in which a channel is a one-hot direction.
+
+    `read` and `move` are [K, D], and the others [K]. A label's row of `read` is zero.
+    """
+
+    read: NDArray[np.float32]
+    move: NDArray[np.float32]
+    offset: NDArray[np.float32]
+    least: NDArray[np.float32]
+    most: NDArray[np.float32]
+
+    @staticmethod
+    def of(factors: Sequence[Factor], styles: int) -> "Axes":
+        read, move = np.zeros((2, len(factors), styles), np.float32)
+        for i, factor in enumerate(factors):
+            if factor.channel is not None:
+                read[i, factor.channel], move[i, factor.channel] = factor.scale, 1 / factor.scale
+            elif factor.direction is not None:
+                read[i], move[i] = factor.direction.read or 0, factor.direction.move
+        return Axes(read, move, *np.array([(f.offset, f.least, f.most) for f in factors], np.float32).T)
+
+    def values(self, styles: NDArray[np.float32]) -> NDArray[np.float32]:
+        """[..., D] -> [..., K], in each factor's unit."""
+        return (styles @ self.read.T + self.offset).clip(self.least, self.most)
 
 
 def check_names(names: Sequence[str], groups: Sequence[str | None]) -> None:

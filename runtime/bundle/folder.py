@@ -42,8 +42,9 @@ def encode_probes(frames: Pixels) -> bytes:
 
 
 def _in_use(manifest: Manifest, names: Iterable[str]) -> list[str]:
-    """Without the plans and domain checks that nothing refers to any more."""
+    """Without the plans, domain checks and ledgers that nothing refers to any more."""
     used = {plan.file for plan in manifest.plans} | {entry.detector for entry in manifest.calibrations}
+    used.add(manifest.ledger)
     return sorted(name for name in names if name in used or not name.endswith((".plan", ".npz")))
 
 

@@ -7,7 +7,8 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .manifest import Backend, Manifest, Precision
+from ..errors import BundleError
+from .manifest import Backend, GeneratorSizes, Manifest, Precision
 
 Role = Literal["encoder", "generator", "sampler", "head"]
 Shape = tuple[int, ...]
@@ -17,7 +18,8 @@ Profile = dict[str, tuple[Shape, Shape, Shape]]
 INPUT, OUTPUT = "input", "output"
 INGEST = "ingest.onnx"
 BATCH = 16
-"""Besides single frames, encoders run batches of this size."""
+BATCHES = (1, BATCH)
+"""The batch sizes at which encoders run. Calibration covers each."""
 
 
 def graph_file(role: Role, backend: Backend, precision: Precision) -> str:
@@ -27,6 +29,45 @@ def graph_file(role: Role, backend: Backend, precision: Precision) -> str:
     if precision == "int8" and backend == "tensorrt":
         return f"{role}.int8-symmetric.onnx"
     return f"{role}.{'fp32' if precision == 'bf16' else precision}.onnx"
+
+
+def generator_sizes(manifest: Manifest) -> GeneratorSizes:
+    if manifest.generator is None:
+        raise BundleError(
+            "this bundle has no generator, so it cannot draw: train it with `semint train DIR --generator FILE`"
+        )
+    return manifest.generator
+
+
+@dataclass(frozen=True)
+class OutputLayout:
+    """Where things are in a row of the encoder's output, [3K + G + F].
+
+    `quantiles` [3, reported factors] holds the places of the lower quantiles, points and upper quantiles.
+    """
+
+    quantiles: NDArray[np.intp]
+    summary: slice
+    features: slice
+
+    @staticmethod
+    def of(manifest: Manifest) -> "OutputLayout":
+        count, names, outputs = len(manifest.factors), set(manifest.names), manifest.outputs
+        reported = [i for i, factor in enumerate(manifest.factors) if factor.name in names]
+        middle = 3 * count + outputs.summary
+        return OutputLayout(
+            np.add.outer(count * np.arange(3), reported),
+            slice(3 * count, middle),
+            slice(middle, middle + outputs.features),
+        )
+
+    @property
+    def width(self) -> int:
+        return self.features.stop
+
+    def split(self, outputs: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """[n, width] -> quantiles [3, n, K] and summaries [n, G]."""
+        return outputs[:, self.quantiles].swapaxes(0, 1), outputs[:, self.summary]
 
 
 @dataclass(frozen=True)
@@ -42,17 +83,17 @@ class Graph:
 
     @staticmethod
     def of(manifest: Manifest, role: Role, backend: Backend, precision: Precision, batch: int = 1) -> "Graph":
-        sizes, picture = manifest.sizes, manifest.sizes.resolution
-        styles = (batch, sizes.styles), np.float32
-        ends = {
-            "encoder": (
-                ((batch, *manifest.preprocessing.shape), np.uint8),
-                ((batch, 3 * len(manifest.factors) + sizes.summary + sizes.features), np.float32),
-            ),
-            "generator": (styles, ((batch, picture, picture, 3), np.uint8)),
-            "sampler": (((batch, sizes.z), np.float32), styles),
-            "head": (((batch, sizes.features), np.float32), styles),
-        }[role]
+        if role == "encoder":
+            frames, outputs = (batch, *manifest.preprocessing.shape), (batch, OutputLayout.of(manifest).width)
+            ends = (frames, np.uint8), (outputs, np.float32)
+        else:
+            sizes = generator_sizes(manifest)
+            styles = (batch, sizes.styles), np.float32
+            ends = {
+                "generator": (styles, ((batch, sizes.resolution, sizes.resolution, 3), np.uint8)),
+                "sampler": (((batch, sizes.z), np.float32), styles),
+                "head": (((batch, manifest.outputs.features), np.float32), styles),
+            }[role]
         return Graph(graph_file(role, backend, precision), precision, *ends[0], *ends[1])
 
 

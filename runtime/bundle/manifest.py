@@ -8,10 +8,11 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, ValidationEr
 
 from ..errors import BundleError
 from .factors import Factor, check_names
+from .migration import manifest_from_1
 from .promise import Promise
 from .schema import Record, main_problem
 
-FORMAT = 1
+FORMAT = 2
 
 Backend = Literal["onnxruntime", "openvino", "cuda", "tensorrt"]
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
@@ -27,23 +28,37 @@ class File(Record):
 
 
 class Preprocessing(Record):
-    """Frames are uint8 [size, size, 3], or [size, size, 4] when the encoder reads a `mask`."""
+    """Frames are uint8 [height, width, 3], with a fourth channel when the encoder reads a `mask`.
 
-    size: Side
+    `fit` is how a picture of another shape gets there: its largest centred `crop` of these
+    proportions, or the whole of it with a `stretch`.
+    """
+
+    width: Side
+    height: Side
     mask: bool
-    crop: Literal["centre"] = "centre"
-    resize: Literal["area-linear"] = "area-linear"
+    fit: Literal["crop", "stretch"] = "crop"
+
+    @property
+    def size(self) -> int:
+        return self.width
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.size, self.size, 3 + self.mask
+        return self.height, self.width, 3 + self.mask
 
 
-class Sizes(Record):
+class Outputs(Record):
+    """What follows the quantiles in the encoder's output: a `summary` for the domain check, and the
+    `features` from which a generator's styles are read."""
+
+    summary: Length
+    features: Annotated[int, Field(ge=0, le=1 << 16)] = 0
+
+
+class GeneratorSizes(Record):
     z: Length
     styles: Length
-    summary: Length
-    features: Length
     resolution: Side
 
 
@@ -62,6 +77,7 @@ class Plan(Record):
 class EngineCalibration(Record):
     """The bundle's promise, secured on one engine from `n` independent rows.
 
+    An engine whose kernels round differently at another `batch` size has an entry for that size too.
     `probes` is the engine's [frame][lower, point, upper][factor] output on the probe frames, and
     `probe_scores` their domain scores. `relative_width` is the mean width over that of fp32, on the
     same tuning rows. `detector` names the out-of-domain check's file.
@@ -69,6 +85,7 @@ class EngineCalibration(Record):
 
     backend: Backend
     precision: Precision
+    batch: PositiveInt = 1
     version: str
     lam: float | tuple[float, ...]
     n: PositiveInt
@@ -80,28 +97,36 @@ class EngineCalibration(Record):
 
 
 class Manifest(Record):
-    format: Literal[1] = FORMAT
+    format: Literal[2] = FORMAT
     description: str
     preprocessing: Preprocessing
-    sizes: Sizes
+    outputs: Outputs
+    generator: GeneratorSizes | None = None
     networks: dict[str, dict[str, JsonValue]]  # each architecture, for the record and for baselines
-    factors: Annotated[tuple[Factor, ...], Field(min_length=1)]
+    factors: Annotated[tuple[Factor, ...], Field(min_length=1)]  # all that the encoder estimates
     corruptions: Annotated[tuple[str, ...], Field(min_length=1)]
     files: dict[FileName, File] = Field(default_factory=dict)
     plans: tuple[Plan, ...] = ()
     promise: Promise = Promise()
     data: str | None = None  # a fingerprint of the labelled folder behind the promise
+    ledger: FileName | None = None  # what each labelled picture was used for
+    clip_frames: PositiveInt | None = None
     calibrations: tuple[EngineCalibration, ...] = ()
 
     @model_validator(mode="after")
     def _check(self) -> "Manifest":
-        check_names(self.names, [factor.group for factor in self.factors])
-        if any(factor.channel >= self.sizes.styles for factor in self.factors):
-            raise ValueError("a factor's channel is past the end of the style vector")
+        names = [factor.name for factor in self.factors]
+        check_names(names, [factor.group for factor in self.factors])
+        if not all(factor.fits(self.generator.styles if self.generator else 0) for factor in self.factors):
+            raise ValueError("a factor's channel or direction does not fit the style vector")
+        if not {*self.promise.factors} <= {*names} or (self.generator is None) != (
+            self.outputs.features == 0
+        ):
+            raise ValueError("the promise or the generator does not fit the encoder")
         for entry in self.calibrations:
             rows = [row for probe in entry.probes for row in probe]
             rows += [entry.lam] if isinstance(entry.lam, tuple) else []
-            if not entry.probes or any(len(row) != len(self.factors) for row in rows):
+            if not entry.probes or any(len(row) != len(self.names) for row in rows):
                 raise ValueError("a calibration does not have one value per factor")
             checked = entry.detector is not None and len(entry.probe_scores) == len(entry.probes)
             if checked != self.promise.domain_check:
@@ -109,8 +134,19 @@ class Manifest(Record):
         return self
 
     @property
+    def reported(self) -> tuple[Factor, ...]:
+        """The factors that the promise covers. No other is ever shown."""
+        chosen = self.promise.factors
+        return tuple(factor for factor in self.factors if not chosen or factor.name in chosen)
+
+    @property
     def names(self) -> tuple[str, ...]:
-        return tuple(factor.name for factor in self.factors)
+        return tuple(factor.name for factor in self.reported)
+
+    @property
+    def labelled(self) -> bool:
+        """Whether the truth comes from a user's labels, so that no generator can supply it."""
+        return any(factor.kind == "label" for factor in self.factors)
 
 
 def _digest(content: dict[str, Any]) -> str:
@@ -136,6 +172,8 @@ def decode(data: bytes, place: str) -> Manifest:
     if checksum != digest:
         raise BundleError(f"{place} is damaged or was edited (its checksum differs): {remedy}")
     try:
-        return Manifest.model_validate(content)
+        return Manifest.model_validate(manifest_from_1(content) if version == 1 else content)
     except ValidationError as error:
         raise BundleError(f"{place} is invalid ({main_problem(error)}): {remedy}") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise BundleError(f"{place} is not a manifest of format {version}: {remedy}") from error

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from ..backends.engines import ENGINES, Engine
-from ..bundle.factors import Factor
+from ..bundle.factors import Axes
 from ..bundle.folder import Bundle
-from ..bundle.graphs import run_one
+from ..bundle.graphs import generator_sizes, run_one
 from ..guarantee.intervals import Floats
 from ..inputs.frames import Pixels
 from ..result import Result
@@ -35,28 +36,34 @@ def generator_engine(bundle: Bundle, encoder: Engine) -> Engine:
 
 class Painter:
     def __init__(self, bundle: Bundle, encoder: Engine, threads: int | None) -> None:
-        self._factors: Sequence[Factor] = bundle.manifest.factors
+        factors = bundle.manifest.reported
+        self._axes = Axes.of(factors, generator_sizes(bundle.manifest).styles)
+        self._readable = np.array([factor.kind != "label" for factor in factors])
+        self._spans = np.array([factor.span for factor in factors], np.float32).T
         self._head = Engine(encoder.backend, "fp32").open(bundle, "head", threads)
         self._generator = generator_engine(bundle, encoder).open(bundle, "generator", threads)
 
     def styles(self, result: Result) -> Floats:
-        """The best guess at all styles, [D]."""
-        return self._moved(run_one(self._head, result.features), range(len(self._factors)), result.point)
-
-    def _moved(self, styles: Floats, indices: Sequence[int], values: Floats) -> Floats:
-        """`styles` with some factors set to their entries in `values` [K], and the rest held."""
-        styles = styles.copy()
-        for i in indices:
-            factor = self._factors[i]
-            styles[factor.channel] = (values[i] - factor.offset) / factor.scale
-        return styles
+        """The best guess at all styles, [D], with each channel and direction at the result's point."""
+        styles = run_one(self._head, result.features)
+        gap = result.point - (self._axes.read @ styles + self._axes.offset)
+        return styles + (gap * self._readable) @ self._axes.move
 
     def draw(self, styles: Floats) -> Pixels:
         return run_one(self._generator, styles)
 
+    def moved(self, styles: Floats, indices: Sequence[int], result: Result, values: Floats) -> Pixels:
+        """The picture with some factors moved from their points to their `values` [K], and the rest held."""
+        chosen = list(indices)
+        return self.draw(styles + (values - result.point)[chosen] @ self._axes.move[chosen])
+
     def ends(self, styles: Floats, indices: Sequence[int], result: Result) -> tuple[Pixels, Pixels]:
-        lower, upper = (self._moved(styles, indices, end) for end in (result.lower, result.upper))
-        return self.draw(lower), self.draw(upper)
+        """The free end of a one-sided bound is drawn at the edge of the known range."""
+        lower, upper = (
+            self.moved(styles, indices, result, np.where(np.isfinite(end), end, edge))
+            for end, edge in zip((result.lower, result.upper), self._spans, strict=True)
+        )
+        return lower, upper
 
     def close(self) -> None:
         self._head.close()

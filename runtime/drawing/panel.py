@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ..bundle.factors import Factor, grouped
 from ..inputs.frames import Pixels
 from ..inputs.resize import resize
-from ..result import Interval, Result
+from ..result import Interval, Result, format_interval
 
 _PAPER, _INK, _FAINT, _TRACK = (250, 250, 248), (28, 30, 36), (104, 108, 118), (222, 223, 226)
 _BLUE, _RED = (38, 110, 214), (200, 40, 36)
@@ -18,19 +18,6 @@ _MARGIN, _GAP, _LINE, _BAR = 16, 4, 18, 36
 _WARNING = (
     "OUT OF DOMAIN: this input is unlike the calibration data. No guarantee applies to these intervals."
 )
-
-
-def format_interval(factor: Factor, interval: Interval) -> tuple[str, str, str]:
-    """The three numbers to about a thousandth of the factor's range. The ends are rounded outward."""
-    digits = max(0, math.ceil(2.5 - math.log10(factor.range)))
-    step = 10**digits
-    slack = 1e-3  # float32's own error must not add a digit
-    lower, upper = math.floor(interval.lower * step + slack), math.ceil(interval.upper * step - slack)
-    return (
-        f"{lower / step:.{digits}f}",
-        f"{round(interval.point * step) / step:.{digits}f}",
-        f"{upper / step:.{digits}f}",
-    )
 
 
 @cache

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ..bundle.folder import Bundle
-from ..bundle.graphs import Runner, run_many
-from ..bundle.manifest import EngineCalibration, Manifest
+from ..bundle.graphs import OutputLayout, Runner, run_many
+from ..bundle.manifest import EngineCalibration
 from ..errors import EngineError
 from ..inputs.frames import Pixels
 from ..result import Result
@@ -23,11 +23,9 @@ def check_finite(values: Floats) -> None:
         raise EngineError("the encoder's output is not finite: use a wider precision, such as fp32")
 
 
-def split_outputs(outputs: Floats, manifest: Manifest) -> tuple[Floats, Floats]:
-    """[n, 3K + G + F] -> quantiles [3, n, K] (lower, point, upper) and summaries [n, G]."""
-    split = 3 * len(manifest.factors)
-    quantiles = outputs[:, :split].reshape(len(outputs), 3, -1).swapaxes(0, 1)
-    return quantiles, outputs[:, split : split + manifest.sizes.summary]
+def wholly_masked(frame: Pixels) -> bool:
+    """A frame with nothing to see is never in domain."""
+    return frame.shape[2] == 4 and frame.item(3) > 0 and bool(frame[..., 3].all())
 
 
 class Calibrated:
@@ -35,19 +33,16 @@ class Calibrated:
 
     def __init__(self, bundle: Bundle, entry: EngineCalibration) -> None:
         manifest = bundle.manifest
-        self.entry = entry
-        self.names = manifest.names
-        self.widen = Widener(entry.lam, manifest.promise.scaling, manifest.factors)
+        self.entry, self.factors, self.layout = entry, manifest.reported, OutputLayout.of(manifest)
+        self.widen = Widener(entry.lam, manifest.promise, self.factors)
         self.detector = None
         if entry.detector is not None:
-            self.detector = Detector.decode(bundle.read(entry.detector), manifest.sizes.summary)
-        self._manifest = manifest
-        self._summary = slice(3 * len(self.names), 3 * len(self.names) + manifest.sizes.summary)
+            self.detector = Detector.decode(bundle.read(entry.detector), manifest.outputs.summary)
         self._probes = bundle.probes()
 
     def reproduced_by(self, runner: Runner) -> bool:
         """Replay the probes. Agreement is a check that this is the calibrated engine, not a proof."""
-        quantiles, summaries = split_outputs(run_many(runner, self._probes), self._manifest)
+        quantiles, summaries = self.layout.split(run_many(runner, self._probes))
         recorded = np.array(self.entry.probes, np.float32).swapaxes(0, 1)
         if recorded.shape != quantiles.shape or not self.widen.agree(quantiles, recorded):
             return False
@@ -59,12 +54,12 @@ class Calibrated:
         )
 
     def result(self, output: Floats, frame: Pixels | None) -> Result:
-        """`output` is one frame's [3K + G + F], and becomes the result's own."""
+        """`output` is one row of the encoder's, and becomes the result's own."""
         check_finite(output)
-        quantiles, features = output[: self._summary.start].reshape(3, -1), output[self._summary.stop :]
+        quantiles, features = output[self.layout.quantiles], output[self.layout.features]
         lower, upper = self.widen(quantiles)
-        in_domain, p_value = True, None
+        in_domain, p_value = frame is None or not wholly_masked(frame), None
         if self.detector is not None:
-            score = self.detector.score(output[self._summary])
+            score = self.detector.score(output[self.layout.summary]) if in_domain else math.inf
             in_domain, p_value = score <= self.detector.limit, self.detector.p_value(score)
-        return Result(self.names, lower, quantiles[1], upper, in_domain, p_value, features, frame)
+        return Result(self.factors, lower, quantiles[1], upper, in_domain, p_value, features, frame)

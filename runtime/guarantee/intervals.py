@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.factors import Factor
-from ..bundle.promise import Scaling
+from ..bundle.promise import Promise, Scaling
 
 Floats = NDArray[np.floating[Any]]
 
@@ -32,28 +32,36 @@ def reach(halves: Floats, lam: Floats, scaling: Scaling) -> Floats:
 
 
 class Widener:
-    """Turns one engine's raw quantiles into the intervals that are served."""
+    """Turns one engine's raw quantiles into the intervals that are served.
 
-    def __init__(self, lam: float | Sequence[float], scaling: Scaling, factors: Sequence[Factor]) -> None:
-        self._lam = np.full(len(factors), lam, np.float32)
-        self._scaling: Scaling = scaling
-        spans = [factor.span if factor.bounded else (-np.inf, np.inf) for factor in factors]
-        self._least, self._most = np.array(spans, np.float32).T.copy()
+    `least` and `most` [K] are the physical limits. `free` [2, K] marks the ends that a one-sided
+    promise leaves at those limits.
+    """
+
+    def __init__(self, lam: float | Sequence[float], promise: Promise, factors: Sequence[Factor]) -> None:
+        self.lam = np.full(len(factors), lam, np.float32)
+        self.scaling: Scaling = promise.scaling
+        self.least, self.most = np.array([(f.least, f.most) for f in factors], np.float32).T.copy()
+        sides = np.array([promise.sides_of(factor.name) for factor in factors])
+        self.free = np.stack([sides == "upper", sides == "lower"])
+        self._endless = np.where(self.free, np.inf, 0).astype(np.float32)
+        self._one_sided = bool(self.free.any())
         self._tolerance = np.full(len(factors), TOLERANCE, np.float32)
 
     def _reach(self, quantiles: Floats) -> Floats:
-        return reach(half_widths(quantiles[1], quantiles[0], quantiles[2]), self._lam, self._scaling)
+        return reach(half_widths(quantiles[1], quantiles[0], quantiles[2]), self.lam, self.scaling)
 
     def __call__(self, quantiles: Floats) -> tuple[Floats, Floats]:
         """float32 [3, ..., K] (lower, point, upper) -> the lower and upper ends, [..., K] each."""
         sides = self._reach(quantiles)
         sides += (sides[0] + sides[1]) * self._tolerance
-        point = quantiles[1]
-        return self.within_spans(point - sides[0], point + sides[1])
+        return self.within_limits(quantiles[1] - sides[0], quantiles[1] + sides[1])
 
-    def within_spans(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-        """A bounded factor's truth is inside its span, so cutting an interval there loses no coverage."""
-        least, most = self._least, self._most  # np.clip would take several times as long
+    def within_limits(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
+        """No true value passes a physical limit, so cutting an interval there loses no coverage."""
+        if self._one_sided:
+            lower, upper = lower - self._endless[0], upper + self._endless[1]
+        least, most = self.least, self.most  # np.clip would take several times as long
         return np.minimum(np.maximum(lower, least), most), np.minimum(np.maximum(upper, least), most)
 
     def agree(self, quantiles: Floats, recorded: Floats) -> bool:

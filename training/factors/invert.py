@@ -94,7 +94,9 @@ def invert(
         raise InputError(f"{images} must be a folder of pictures, steps 1 or more, and the seed 0 or more")
     trained, files = open_run(run), find_images([Path(images)], recursive=True)
     spec = trained.generator.spec
-    rules = Preprocessing(size=trained.encoder.spec.size, mask=trained.encoder.spec.mask)
+    rules = Preprocessing(
+        width=trained.encoder.spec.size, height=trained.encoder.spec.size, mask=trained.encoder.spec.mask
+    )
     choices = [Corruption.named(name) for name in corruptions or trained.corruptions]
     rng, ratios, pairs = np.random.default_rng(seed), [], []
 

@@ -60,7 +60,7 @@ def _scene_factors(scene: Scene, spec: GeneratorSpec) -> list[Factor]:
             offset=(factor.high + factor.low) / 2,
             unit=factor.unit,
             span=(factor.low, factor.high),
-            bounded=True,
+            limits=(factor.low, factor.high),
         )
         for factor, (index, reach) in zip(scene.factors, scene.channels(spec), strict=True)
         if factor.reported
