@@ -2,8 +2,10 @@
 
 import io
 import logging
+import signal
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -13,7 +15,6 @@ from .printing import print_error, tell
 _EXTRAS: dict[str, str] = dict.fromkeys(
     (
         "torch",
-        "onnx",
         "onnx_ir",
         "onnxscript",
         "safetensors",
@@ -23,7 +24,7 @@ _EXTRAS: dict[str, str] = dict.fromkeys(
     ),
     "train",
 )
-_EXTRAS |= dict.fromkeys(("matplotlib", "jinja2"), "report")
+_EXTRAS |= dict.fromkeys(("matplotlib", "jinja2"), "report") | {"onnx": "onnx", "av": "video"}
 
 app = typer.Typer(
     help="Calibrated intervals for the semantic factors of degraded images.",
@@ -42,6 +43,22 @@ for panel, commands in {
         app.command(rich_help_panel=panel)(command)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"semint {version('semint')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None: ...
+
+
 def main() -> None:
     from ..runtime.errors import SemintError
 
@@ -52,17 +69,23 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
+    # By default SIGTERM ends the process at once. An exception unwinds, which removes half-written files.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="semint")
         return
     except SemintError as error:
         print_error(error)
+    except MemoryError:
+        print_error("this machine ran out of memory: free some, or use fewer rows or a smaller model")
     except OSError as error:
         print_error(f"{error.filename}: {error.strerror}" if error.filename else error)
     except ModuleNotFoundError as error:
         if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
             raise
         print_error(f"this needs {error.name}: from semint's source folder, run `pip install '.[{extra}]'`")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     sys.exit(1)
 
 

@@ -1,6 +1,22 @@
-"""PyTorch to ONNX: precisions, parity checks and calibrated bundles."""
+"""ONNX graphs in and out of bundles: `export` a run, `wrap` your own model, `freeze` a bundle into one file.
+
+Each function is imported when it is first used, since only `export` and `write_bundle` need PyTorch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from ..runtime import backends as backends  # turns the engines' telemetry off before they are imported
-from .writer import export, write_bundle
+
+if TYPE_CHECKING:
+    from .writer import export, write_bundle
 
 __all__ = ["export", "write_bundle"]
+
+_MODULES = {"export": ".writer", "write_bundle": ".writer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)
