@@ -1,34 +1,72 @@
 """The geometry and byte layout of the frame that the encoder reads."""
 
-import operator
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..bundle.manifest import Preprocessing
 from ..errors import InputError
+from .layouts import Box
 from .resize import resample
 
 Pixels = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
-Region = tuple[int, int, int, int]
+Region = Sequence[float] | NDArray[Any]
+"""Left, top, width and height, in pixels."""
 
 _COLOUR, _MISSING = np.array(0x00FFFFFF, "<u4"), np.array(0xFF000000, "<u4")
 
 
-def crop_box(height: int, width: int, region: Region | None, step: int = 1) -> tuple[slice, slice]:
-    """Rows and columns of the largest centred square of a picture or of its `region`, on a grid of `step`."""
-    try:
-        left, top, across, down = (0, 0, width, height) if region is None else map(operator.index, region)
-    except (TypeError, ValueError):
-        raise InputError(f"a region is four integers (left, top, width, height), not {region!r}") from None
-    side = min(across, down) // step * step
-    if side < 1 or not (0 <= left <= width - across and 0 <= top <= height - down):
-        raise InputError(f"the region {region} (left, top, width, height) is not inside {width}x{height}")
-    left, top = (left + (across - side) // 2) // step * step, (top + (down - side) // 2) // step * step
-    return slice(top, top + side), slice(left, left + side)
+def _covered(start: float, length: float, limit: int) -> tuple[int, int]:
+    """The first pixel and the number of pixels of a stretch of one axis, cut to the picture."""
+    first = min(max(math.floor(start + 0.5), 0), limit - 1)
+    return first, max(min(math.floor(start + length + 0.5), limit) - first, 1)
 
 
-def fit_mask(mask: Mask, shape: tuple[int, ...], box: tuple[slice, slice], size: int) -> Mask:
+def _centred(first: int, length: int, kept: int, step: int) -> slice:
+    kept = max(kept // step, 1) * step
+    first = (first + max(length - kept, 0) // 2) // step * step
+    return slice(first, first + kept)
+
+
+def fit_box(
+    rules: Preprocessing,
+    height: int,
+    width: int,
+    region: Region | None = None,
+    step: tuple[int, int] = (1, 1),
+) -> Box:
+    """The rows and columns of a picture that the encoder reads, on a grid of `step` (down, across).
+
+    A `region`'s edges go to the nearest whole pixel, and it is cut to the picture before it is fitted.
+    """
+    left, top, across, down = 0, 0, width, height
+    if region is not None:
+        try:
+            x, y, w, h = map(float, () if isinstance(region, str | bytes) else region)
+        except (TypeError, ValueError):
+            raise InputError(f"a region is four numbers (left, top, width, height), not {region!r}") from None
+        if not (w > 0 and h > 0 and -w < x < width and -h < y < height and math.isfinite(w + h)):
+            raise InputError(
+                f"the region ({x:g}, {y:g}, {w:g}, {h:g}), as (left, top, width, height), "
+                f"has no part inside {width}x{height}"
+            )
+        (left, across), (top, down) = _covered(x, w, width), _covered(y, h, height)
+    rows, columns = down, across
+    if rules.fit == "crop":
+        rows = min(down, round(across * rules.height / rules.width))
+        columns = min(across, round(down * rules.width / rules.height))
+    return _centred(top, down, rows, step[0]), _centred(left, across, columns, step[1])
+
+
+def crop_box(height: int, width: int, region: Region | None, step: int = 1) -> Box:
+    return fit_box(Preprocessing(width=1, height=1, mask=False), height, width, region, (step, step))
+
+
+def fit_mask(mask: Mask, shape: tuple[int, ...], box: Box, size: tuple[int, int]) -> Mask:
     """Crop and resize the mask of a picture of this `shape`."""
     if mask.shape != shape[:2]:
         raise InputError(
@@ -37,11 +75,11 @@ def fit_mask(mask: Mask, shape: tuple[int, ...], box: tuple[slice, slice], size:
         )
     mask = mask[box]
     # A pixel to which a missing one contributes is missing, so that what they hold cannot matter.
-    return mask if len(mask) == size else resample(mask.view(np.uint8)[..., None], size)[..., 0] > 0
+    return mask if mask.shape == size else resample(mask.view(np.uint8)[..., None], size)[..., 0] > 0
 
 
 def pack(pixels: Pixels, mask: Mask | None, frame: Pixels) -> None:
-    """Fill `frame`, [S, S, 3] or [S, S, 4]. Missing pixels are black, and 255 in the fourth channel."""
+    """Fill `frame`, [H, W, 3] or [H, W, 4]. Missing pixels are black, and 255 in the fourth channel."""
     if frame.shape[2] == 3:
         frame[...] = pixels
         return

@@ -1,5 +1,7 @@
-"""Camera pixel layouts, and the colour arithmetic that the host and the GPU share."""
+"""Camera pixel layouts, as planes and colour arithmetic that the host and the GPU share."""
 
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, get_args
 
 import numpy as np
@@ -7,41 +9,125 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 
-Layout = Literal["rgb", "bgr", "rgba", "bgra", "nv12", "nv12-709"]
+# fmt: off
+Layout = Literal[
+    "rgb", "bgr", "rgba", "bgra",
+    "nv12", "nv12-709", "nv12-full", "nv12-709-full",
+    "nv21", "nv21-709", "nv21-full", "nv21-709-full",
+    "i420", "i420-709", "i420-full", "i420-709-full",
+    "yuyv", "yuyv-709", "yuyv-full", "yuyv-709-full",
+    "uyvy", "uyvy-709", "uyvy-full", "uyvy-709-full",
+]
+# fmt: on
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+Box = tuple[slice, slice]
+"""Rows and columns."""
+Matrix = NDArray[np.float32]
 
-# The shares of red and blue in luma, from ITU-R BT.601 and BT.709.
-_LUMA = {"nv12": (0.299, 0.114), "nv12-709": (0.2126, 0.0722)}
+
+@dataclass(frozen=True, eq=False)
+class Plane:
+    """uint8 samples of `shape` [rows, columns, channels], from byte `start` of a compact buffer.
+
+    A sample covers `step` (down, across) pixels, and adds `sample @ colours` to their red, green and blue.
+    """
+
+    start: int
+    shape: tuple[int, int, int]
+    step: tuple[int, int]
+    colours: Matrix
+
+    def within(self, box: Box) -> Box:
+        """The samples of a box of pixels."""
+        (rows, columns), (down, across) = box, self.step
+        return (
+            slice(rows.start // down, rows.stop // down),
+            slice(columns.start // across, columns.stop // across),
+        )
 
 
-def is_nv12(layout: Layout) -> bool:
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """What a buffer holds. A pixel's RGB is `offset` plus each plane's part. Crops lie on a grid of `step`."""
+
+    height: int
+    width: int
+    planes: tuple[Plane, ...]
+    offset: Matrix
+    step: tuple[int, int]
+
+
+def is_yuv(layout: Layout) -> bool:
     if layout not in LAYOUTS:
-        raise InputError(f"unknown layout {layout!r}: use one of {', '.join(LAYOUTS)}")
-    return layout in _LUMA
+        raise InputError(
+            f"unknown layout {layout!r}: use rgb, bgr, rgba or bgra; or nv12, nv21, i420, yuyv or uyvy, "
+            "followed by -709 for BT.709 and then -full for full range"
+        )
+    return layout[:3] not in ("rgb", "bgr")
 
 
-def channel_order(layout: Layout) -> slice:
-    """Picks red, green and blue from a pixel. A fourth byte is padding."""
-    return slice(2, None, -1) if layout.startswith("bgr") else slice(3)
-
-
-def nv12_height(shape: tuple[int, ...]) -> int:
-    """The picture's height, for a buffer of a luma plane above an interleaved chroma plane."""
-    if shape[2:] not in ((), (1,)) or shape[0] % 3 or shape[1] % 2:
-        raise InputError(f"an NV12 frame is [H * 3 / 2, W] with H and W even, not {list(shape)}")
-    return shape[0] // 3 * 2
-
-
-def chroma_box(box: tuple[slice, slice], height: int) -> tuple[slice, slice]:
-    """Where the chroma of a luma `box` lies in an NV12 buffer."""
-    return slice(height + box[0].start // 2, height + box[0].stop // 2), box[1]
-
-
-def yuv_to_rgb(layout: Layout) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """`matrix` and `offset` such that rgb = yuv @ matrix + offset, for limited-range video."""
-    red, blue = _LUMA[layout]
+def yuv_to_rgb(layout: Layout) -> tuple[Matrix, Matrix]:
+    """`matrix` and `offset` such that rgb = yuv @ matrix + offset."""
+    # The shares of red and blue in luma, from ITU-R BT.709 and BT.601.
+    red, blue = (0.2126, 0.0722) if "-709" in layout else (0.299, 0.114)
     green = 1 - red - blue
     u, v = 2 * (1 - blue), 2 * (1 - red)
     matrix = np.array([[1, 1, 1], [0, -u * blue / green, u], [v, -v * red / green, 0]])
-    matrix *= 255 / np.array([[219], [224], [224]])
-    return matrix.astype(np.float32), (-np.array([16, 128, 128]) @ matrix).astype(np.float32)
+    black, luma, chroma = (0, 255, 255) if layout.endswith("-full") else (16, 219, 224)
+    matrix *= 255 / np.array([[luma], [chroma], [chroma]])
+    return matrix.astype(np.float32), (-np.array([black, 128, 128]) @ matrix).astype(np.float32)
+
+
+def _rgb(layout: Layout, shape: tuple[int, ...]) -> Picture:
+    height, width, channels = (*shape, 1)[:3]
+    if len(shape) > 3 or channels not in (1, 3, 4):
+        raise InputError(f"a frame of layout {layout} is [H, W, 3], [H, W, 4] or [H, W], not {list(shape)}")
+    colours = np.ones((1, 3)) if channels == 1 else np.eye(channels)[:, channel_order(layout)]
+    plane = Plane(0, (height, width, channels), (1, 1), colours.astype(np.float32))
+    return Picture(height, width, (plane,), np.zeros(3, np.float32), (1, 1))
+
+
+@lru_cache(maxsize=64)
+def describe(layout: Layout, shape: tuple[int, ...]) -> Picture:
+    """The picture in a uint8 array of this `shape`. A fourth byte of an RGB pixel is padding."""
+    if not is_yuv(layout):
+        return _rgb(layout, shape)
+    family, (matrix, offset) = layout[:4], yuv_to_rgb(layout)
+    rows = dict(zip("yuv", matrix, strict=True))
+
+    def plane(start: int, step: tuple[int, int], samples: str) -> Plane:
+        colours = np.array([rows.get(sample, (0, 0, 0)) for sample in samples], np.float32)
+        return Plane(start, (height // step[0], width // step[1], len(samples)), step, colours)
+
+    if family in ("yuyv", "uyvy"):
+        if shape[2:] not in ((), (1,), (2,)) or len(shape) < 2 or shape[1] * (*shape, 1)[2] % 4:
+            raise InputError(f"a {family} frame is [H, W, 2] or [H, W * 2] with W even, not {list(shape)}")
+        height, width = shape[0], shape[1] * (*shape, 1)[2] // 2
+        luma, chroma = ("y-", "-u-v") if family == "yuyv" else ("-y", "u-v-")
+        return Picture(height, width, (plane(0, (1, 1), luma), plane(0, (1, 2), chroma)), offset, (1, 2))
+    if shape[2:] not in ((), (1,)) or len(shape) < 2 or shape[0] % 3 or shape[1] % 2:
+        raise InputError(f"an {family.upper()} frame is [H * 3 / 2, W] with H and W even, not {list(shape)}")
+    height, width = shape[0] // 3 * 2, shape[1]
+    area = height * width
+    if family == "i420":
+        chromas = plane(area, (2, 2), "u"), plane(area + area // 4, (2, 2), "v")
+    else:
+        chromas = (plane(area, (2, 2), "uv" if family == "nv12" else "vu"),)
+    return Picture(height, width, (plane(0, (1, 1), "y"), *chromas), offset, (2, 2))
+
+
+def channel_order(layout: Layout) -> slice:
+    """Picks red, green and blue from a pixel."""
+    return slice(2, None, -1) if layout.startswith("bgr") else slice(3)
+
+
+def is_nv12(layout: Layout) -> bool:
+    return is_yuv(layout)
+
+
+def nv12_height(shape: tuple[int, ...]) -> int:
+    return describe("nv12", shape).height
+
+
+def chroma_box(box: Box, height: int) -> Box:
+    return slice(height + box[0].start // 2, height + box[0].stop // 2), box[1]

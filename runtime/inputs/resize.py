@@ -58,14 +58,15 @@ def _turn(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.ascontiguousarray(items.T).view(np.float32).reshape(columns, rows, channels)
 
 
-def resample(pixels: NDArray[np.uint8], size: int) -> NDArray[np.float32]:
-    """[H, W, C] -> float32 [size, size, C], not yet rounded."""
-    return _turn(resample_rows(_turn(resample_rows(pixels, size)), size))
+def resample(pixels: NDArray[np.uint8], size: int | tuple[int, int]) -> NDArray[np.float32]:
+    """[H, W, C] -> float32 [height, width, C], not yet rounded."""
+    height, width = size if isinstance(size, tuple) else (size, size)
+    return _turn(resample_rows(_turn(resample_rows(pixels, height)), width))
 
 
-def resize(pixels: NDArray[np.uint8], size: int) -> NDArray[np.uint8]:
-    """uint8 [H, W, C] -> uint8 [size, size, C]. A picture of that size is returned as it is."""
-    if pixels.shape[:2] == (size, size):
+def resize(pixels: NDArray[np.uint8], size: int | tuple[int, int]) -> NDArray[np.uint8]:
+    """uint8 [H, W, C] to `size`: (height, width), or a square's side. One of that size is returned as it is."""
+    if pixels.shape[:2] == (size if isinstance(size, tuple) else (size, size)):
         return pixels
     resized = resample(pixels, size)
     return np.rint(resized, out=resized).astype(np.uint8)

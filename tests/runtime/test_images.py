@@ -18,7 +18,7 @@ from semint.runtime.inputs.images import read_image
 from semint.runtime.inputs.preprocess import prepare
 from semint.runtime.inputs.resize import resample, resize, weights
 
-RULES = Preprocessing(size=128, mask=True)
+RULES = Preprocessing(width=128, height=128, mask=True)
 
 
 def turned(image, kind):
@@ -163,7 +163,7 @@ def test_masks_in_every_form_agree_and_hide_what_is_under_them(scenes):
     transparent = Image.fromarray(np.dstack([pixels, ~mask * np.uint8(255)]))
     np.testing.assert_array_equal(prepare(RULES, encoded(transparent, "PNG")), expected)
     with pytest.raises(InputError, match="without masks"):
-        prepare(Preprocessing(size=128, mask=False), pixels, mask)
+        prepare(Preprocessing(width=128, height=128, mask=False), pixels, mask)
 
 
 BLACK = np.zeros((40, 40, 3), np.uint8)
@@ -191,9 +191,9 @@ NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 24, 3), n
         (BLACK, {"mask": np.zeros((4, 4), bool)}, "the mask is 4x4"),
         (BLACK, {"mask": np.full((40, 40), 0.5)}, "other than 0 and 1"),
         (BLACK, {"mask": np.full((40, 40), 7, np.uint8)}, "make missing pixels white"),
-        (BLACK, {"region": (30, 0, 20, 20)}, "not inside"),
-        (BLACK, {"region": (0.5, 0, 2, 2)}, "four integers"),
-        (BLACK, {"layout": "yuyv"}, "unknown layout"),
+        (BLACK, {"region": (40, 0, 20, 20)}, "no part inside"),
+        (BLACK, {"region": (0.5, 0, 2)}, "four numbers"),
+        (BLACK, {"layout": "yuv"}, "unknown layout"),
         (BLACK, {"layout": "nv12"}, "NV12"),
         (NOISE, {"layout": "bgr"}, "describes an array"),
     ],
