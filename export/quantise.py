@@ -1,6 +1,8 @@
 """int8 encoders. Only the backbone is quantised: the heads, which set the intervals, stay in fp32."""
 
+import math
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,11 @@ import onnx
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
 from ..runtime.bundle.graphs import INPUT
+from ..runtime.errors import EngineError
 from ..runtime.inputs.frames import Pixels
-from .trace import IR_VERSION, quiet
+from .quiet import quiet
+
+_ACTIVATIONS = ("Relu", "Clip")
 
 
 class _Frames(CalibrationDataReader):
@@ -20,33 +25,99 @@ class _Frames(CalibrationDataReader):
         return next(self._batches, {})
 
 
-def _quantise_before_transposing(graph: onnx.GraphProto) -> None:
+def _producers(graph: onnx.GraphProto) -> dict[str, onnx.NodeProto]:
+    return {name: node for node in graph.node for name in node.output}
+
+
+def _backbone(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """The convolutions over feature maps, and the activations, pooling and residual adds among them.
+
+    A convolution of pooled features belongs to a head, and so does the last one if it is 1x1.
+    """
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    shapes = {
+        value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim]
+        for value in graph.value_info
+    }
+    maps = {name for name, shape in shapes.items() if len(shape) == 4 and math.prod(shape[2:]) != 1}
+    maps -= weights.keys()
+    convolutions = [
+        node
+        for node in model.graph.node
+        if node.op_type == "Conv" and node.input[0] in maps and node.input[1] in weights
+    ]
+    if convolutions and math.prod(weights[convolutions[-1].input[1]].dims[2:]) == 1:
+        convolutions.pop()
+    convolved = {node.output[0] for node in convolutions}
+    inside: set[str] = set()
+    for node in model.graph.node:
+        kind = node.op_type
+        joins = kind in ("Add", "Concat") and inside.issuperset(node.input)
+        follows = kind in (*_ACTIVATIONS, "MaxPool") and node.input[0] in inside
+        if joins or follows or node.output[0] in convolved:
+            inside.add(node.output[0])
+    return [node for node in model.graph.node if node.output[0] in inside]
+
+
+def _holds_pixels(graph: onnx.GraphProto, tensor: str) -> bool:
+    """Whether a tensor is the input's own values, with no normalisation in between."""
+    producers = _producers(graph)
+    while tensor in producers and producers[tensor].op_type in ("Cast", "Transpose"):
+        tensor = producers[tensor].input[0]
+    return tensor == INPUT
+
+
+def _quantise_before_transposing(graph: onnx.GraphProto, stem: str) -> None:
     """OpenVINO runs the first convolution in int8, three times as fast, only with its input in this order."""
-    source = {name: node for node in graph.node for name in node.output}
-    convolution = next(node for node in graph.node if node.op_type == "Conv")
-    dequantise = source[convolution.input[0]]
-    quantising = source[dequantise.input[0]]
-    transpose = source[quantising.input[0]]
-    quantising.input[0], transpose.input[0] = transpose.input[0], dequantise.output[0]
-    convolution.input[0] = transpose.output[0]
-    graph.node.remove(transpose)
-    graph.node.insert(list(graph.node).index(convolution), transpose)
-    del graph.value_info[:]
+    producers = _producers(graph)
+    convolution = next(node for node in graph.node if node.name == stem)
+    dequantise = producers[convolution.input[0]]
+    quantising = producers[dequantise.input[0]]
+    transpose = producers[quantising.input[0]]
+    readers = [node for node in graph.node if {transpose.output[0], dequantise.output[0]} & set(node.input)]
+    if transpose.op_type == "Transpose" and len(readers) == 2:
+        quantising.input[0], transpose.input[0] = transpose.input[0], dequantise.output[0]
+        convolution.input[0] = transpose.output[0]
+        graph.node.remove(transpose)
+        graph.node.insert(list(graph.node).index(convolution), transpose)
+
+
+def _leave_fusions_whole(graph: onnx.GraphProto) -> None:
+    """Drop the Q/DQ pairs before an activation, and on the main branch of a residual add.
+
+    TensorRT fuses convolution, add and ReLU into one int8 kernel only if the shortcut alone is quantised
+    (https://github.com/NVIDIA/TensorRT/issues/3270).
+    """
+    producers, depth = _producers(graph), defaultdict[str, int](int)
+    for node in graph.node:
+        depth[node.output[0]] = max((depth[name] for name in node.input), default=0) + (
+            node.op_type == "Conv"
+        )
+    for node in graph.node:
+        if node.op_type in (*_ACTIVATIONS, "Add"):
+            place = int(node.op_type == "Add" and depth[node.input[1]] > depth[node.input[0]])
+            dequantise = producers.get(node.input[place])
+            if dequantise and dequantise.op_type == "DequantizeLinear":
+                tensor = producers[dequantise.input[0]].input[0]
+                if producers[tensor].op_type in ("Conv", "Add"):
+                    node.input[place] = tensor
 
 
 def quantise(encoder: onnx.ModelProto, frames: Pixels, symmetric: bool) -> onnx.ModelProto:
-    """CPUs want unsigned activations. TensorRT takes only `symmetric` ones, with float biases."""
-    nodes = list(encoder.graph.node)
-    convolutions = [i for i, node in enumerate(nodes) if node.op_type == "Conv"]
-    # The last convolution belongs to the head. Symmetric int8 would cost the pixels their last bit.
-    chosen = [
-        node.name
-        for node in nodes[convolutions[0] + 1 if symmetric else 0 : convolutions[-1]]
-        if node.op_type in ("Conv", "Add", "Relu", "MaxPool")
-    ]
-    # Pixels keep their exact values.
-    exact = [{"scale": np.array(1, np.float32), "zero_point": np.array(0, np.uint8)}]
-    overrides = {} if symmetric else {nodes[convolutions[0]].input[0]: exact}
+    """CPUs want unsigned activations. TensorRT takes only `symmetric` ones, with float biases.
+
+    `encoder` is an fp32 graph whose nodes have names of their own, and `frames` set the activations' ranges.
+    """
+    backbone = _backbone(encoder)
+    if len(backbone) < 2:
+        raise EngineError("this network has no convolutional backbone to run in int8")
+    stem = backbone[0]
+    overrides = {}
+    if symmetric:  # which would cost the pixels their last bit
+        backbone = backbone[1:]
+    elif _holds_pixels(encoder.graph, stem.input[0]):
+        overrides[stem.input[0]] = [{"scale": np.array(1, np.float32), "zero_point": np.array(0, np.uint8)}]
     with tempfile.TemporaryDirectory() as folder, quiet():
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         onnx.save(encoder, source)
@@ -55,9 +126,12 @@ def quantise(encoder: onnx.ModelProto, frames: Pixels, symmetric: bool) -> onnx.
             target,
             _Frames(frames),
             per_channel=True,
+            # Without VNNI, x86 adds two products in 16 bits. With 7-bit weights that sum cannot saturate,
+            # so one calibration holds on CPUs with and without it.
+            reduce_range=not symmetric,
             activation_type=QuantType.QInt8 if symmetric else QuantType.QUInt8,
             weight_type=QuantType.QInt8,
-            nodes_to_quantize=chosen,
+            nodes_to_quantize=[node.name for node in backbone],
             extra_options={
                 "ActivationSymmetric": symmetric,
                 "QuantizeBias": not symmetric,
@@ -65,7 +139,12 @@ def quantise(encoder: onnx.ModelProto, frames: Pixels, symmetric: bool) -> onnx.
             },
         )
         model = onnx.load(target)
-    if not symmetric:
-        _quantise_before_transposing(model.graph)
-    model.ir_version = IR_VERSION
+    if symmetric:
+        _leave_fusions_whole(model.graph)
+    else:
+        _quantise_before_transposing(model.graph, stem.name)
+    del model.graph.value_info[:]
+    # Extracting the whole graph leaves out the nodes and constants that nothing reads any more.
+    model = onnx.utils.Extractor(model).extract_model([INPUT], [value.name for value in model.graph.output])
+    model.ir_version = encoder.ir_version
     return model
