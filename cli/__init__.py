@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import calibrating, measuring, modelling, serving
+from . import calibrating, measuring, modelling, predicting, serving
 from .printing import print_error, tell
 
 _EXTRAS: dict[str, str] = dict.fromkeys(
@@ -34,7 +34,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for panel, commands in {
-    "Serve": (serving.demo, serving.predict, serving.inspect, serving.doctor),
+    "Serve": (serving.demo, predicting.predict, serving.inspect, serving.doctor),
     "Calibrate": (calibrating.sample, calibrating.calibrate, calibrating.evaluate, calibrating.build),
     "Measure": (measuring.bench, measuring.verify, measuring.experiment),
     "Make a model": (modelling.train, modelling.discover, modelling.export, modelling.invert),

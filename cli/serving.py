@@ -1,37 +1,18 @@
-"""demo, predict, inspect and doctor."""
+"""demo, inspect and doctor."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from . import options
+from .predicting import print_result
 from .printing import plain, print_calibrations, print_error, print_json, print_table
 
 if TYPE_CHECKING:
-    from ..runtime import Model, Result
+    from ..runtime import Factor, Promise
 
 _DEMO_SCENES = ("clean", "down16", "down32", "mask60")
-
-
-def _print_result(title: str, model: "Model", result: "Result", truth: Sequence[float] = ()) -> None:
-    from ..runtime.result import Interval, format_interval
-
-    print(
-        plain(title)
-        + ("" if result.in_domain else ": OUT OF DOMAIN. No guarantee applies to these intervals.")
-    )
-    rows = [[f.name, f.unit, *format_interval(f, result[f.name])] for f in model.factors]
-    for row, factor, value in zip(rows, model.factors, truth, strict=False):
-        lower, _, upper = result[factor.name]
-        row += [
-            format_interval(factor, Interval(value, value, value))[1],
-            "yes" if lower <= value <= upper else "no",
-        ]
-    print_table(
-        ["factor", "unit", "lower", "point", "upper", *["truth", "covered"] * bool(truth)], rows, left=2
-    )
 
 
 def demo(
@@ -48,86 +29,25 @@ def demo(
             (sample,) = generate(model.bundle, 1, seed, Purpose.SAMPLE, [name])
             result = model.predict(sample.pixels, sample.mask)
             model.panel(result).save(out / f"{name}.png")
-            _print_result(f"{name} ({out / name}.png)", model, result, sample.truth.tolist())
+            print_result(f"{name} ({out / name}.png)", result, sample.truth.tolist())
 
 
-def _panel_paths(files: Sequence[Path], folder: Path) -> list[Path]:
-    """A name for each panel that is no other panel's, and no input's."""
-    paths, counts = [], {}
-    taken = {
-        file.name.casefold()
-        for file in files
-        if ".panel." in file.name and file.parent.resolve() == folder.resolve()
-    }
-    for file in files:
-        name = f"{file.stem}.panel.png"
-        while name.casefold() in taken:
-            counts[file.stem] = counts.get(file.stem, 1) + 1
-            name = f"{file.stem}-{counts[file.stem]}.panel.png"
-        taken.add(name.casefold())
-        paths.append(folder / name)
-    return paths
+def _between(low: float, high: float) -> str:
+    return " to ".join(f"{round(end, 30) + 0:.4g}" for end in (low, high))
 
 
-def predict(
-    bundle: options.BundleName,
-    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Image files, or folders of them.")],
-    as_json: options.Json = False,
-    panel: Annotated[
-        Path | None, Option(metavar="DIR", help="Also draw each result, as NAME.panel.png.")
-    ] = None,
-    mask: Annotated[
-        Path | None, Option(metavar="FILE", help="White where pixels are missing, for every input.")
-    ] = None,
-    region: Annotated[
-        tuple[int, int, int, int] | None, Option(metavar="LEFT TOP WIDTH HEIGHT", help="Read only this part.")
-    ] = None,
-    backend: options.Backend = "auto",
-    precision: options.Precision = "auto",
-    threads: options.Threads = None,
-) -> None:
-    """Intervals for images. A bad file is reported, the rest are done, and the exit status is 1."""
-    from ..runtime import InputError, load
-    from ..runtime.inputs.images import find_images
-
-    files, failed = [], False
-    for path in inputs:
-        try:
-            files += find_images([path])
-        except InputError as error:
-            print_error(error)
-            failed = True
-    with load(bundle, backend=backend, precision=precision, threads=threads) as model:
-        results = model.stream(files, mask, region=region, depth=16, errors="yield")
-        panels: Sequence[Path | None] = [None] * len(files) if panel is None else _panel_paths(files, panel)
-        guaranteed = False
-        for file, result, target in zip(files, results, panels, strict=True):
-            if isinstance(result, InputError):
-                print_error(result if str(file) in str(result) else f"{file}: {result}")
-                failed = True
-                continue
-            extra: dict[str, Any] = {}
-            if target is not None:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                model.panel(result).save(target, compress_level=1)
-                extra["panel"] = str(target)
-            if as_json:
-                print_json(
-                    {
-                        "file": str(file),
-                        **result.to_dict(),
-                        "backend": model.backend,
-                        "precision": model.precision,
-                        **extra,
-                    }
-                )
-            else:
-                _print_result(str(file), model, result)
-            guaranteed |= result.in_domain
-        if guaranteed and not as_json:
-            print(model.guarantee)
-    if failed:
-        raise Exit(1)
+def _factor_row(factor: "Factor", promise: "Promise", reported: bool) -> tuple[str, ...]:
+    side = promise.sides_of(factor.name)
+    return (
+        factor.name,
+        factor.group or "",
+        factor.unit,
+        f"channel {factor.channel}" if factor.kind == "channel" else factor.kind,
+        _between(*factor.span),
+        "none" if factor.limits == (None, None) else _between(factor.least, factor.most),
+        ("both ends" if side == "both" else f"{side} end") if reported else "not calibrated",
+        f"{promise.alpha_of(factor.name):g}" if reported else "",
+    )
 
 
 def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:
@@ -141,19 +61,22 @@ def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:
         hidden = {"calibrations": {"__all__": {"probes", "probe_scores"}}}
         print_json(manifest.model_dump(mode="json", exclude=hidden) | {"guarantee": str(manifest.promise)})
         return
-    rules, promise = manifest.preprocessing, manifest.promise
+    rules, promise, generator = manifest.preprocessing, manifest.promise, manifest.generator
+    fit = "the largest centred crop" if rules.fit == "crop" else "the whole frame, stretched"
     print(f"{plain(opened.label)}: {plain(manifest.description)}")
-    print(
-        f"Reads {rules.size} px{' and a mask' * rules.mask}. "
-        f"Draws {manifest.generator.resolution} px from {manifest.generator.styles} styles."
-    )
+    print(f"Reads {rules.width}x{rules.height} px ({fit}){' and a mask' * rules.mask}.")
+    if generator is None:
+        print("Has no generator, so it gives intervals but does not redraw the scene.")
+    else:
+        print(f"Draws {generator.resolution} px from {generator.styles} styles.")
     print(f"Corruptions: {plain(', '.join(manifest.corruptions))}")
+    print(f"Camera variation: {', '.join(promise.camera) or 'none'}")
     print(f"Method: {promise.method}, {promise.bound}, {promise.scaling}. Format {manifest.format}.\n")
-    rows = [
-        (f.name, f.group or "", f.unit, f.channel, f"{f.span[0]:.3g} to {f.span[1]:.3g}")
-        for f in manifest.factors
-    ]
-    print_table(("factor", "group", "unit", "style", "span"), rows, left=3)
+    print_table(
+        ("factor", "group", "unit", "kind", "known range", "limits", "promise", "alpha"),
+        [_factor_row(factor, promise, factor.name in manifest.names) for factor in manifest.factors],
+        left=7,
+    )
     print_calibrations(opened)
     if manifest.plans:
         print_table(
