@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from numpy.typing import ArrayLike
 
 from ..runtime.errors import CalibrationError
-from .risk.control import Calibration
+from .risk.result import Calibration
 from .scoring.evaluation import Score
 
 BEFORE, AFTER = "#b9bcc4", "#266ed6"

@@ -10,11 +10,12 @@ from bisect import bisect_left
 from typing import get_args
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import bdtr, rel_entr
 
 from ...runtime.bundle.promise import Bound, Control
 from ...runtime.errors import CalibrationError
+from .arrays import numeric
 
 
 def check_choice(name: str, value: object, choices: object) -> None:
@@ -23,11 +24,23 @@ def check_choice(name: str, value: object, choices: object) -> None:
         raise CalibrationError(f"unknown {name} {value!r}: use {', '.join(get_args(choices))}")
 
 
-def check_levels(alpha: float, delta: float, bound: Bound) -> None:
+def check_levels(alpha: ArrayLike, delta: float, bound: Bound) -> None:
     check_choice("bound", bound, Bound)
-    for name, level in (("alpha", alpha), ("delta", delta)):
-        if not 0 < level < 1:
+    for name, given in (("alpha", alpha), ("delta", delta)):
+        levels = numeric(name, given)
+        for level in levels[~((levels > 0) & (levels < 1))][:1]:
             raise CalibrationError(f"{name} is {level}: give a share strictly between 0 and 1, such as 0.1")
+
+
+def checked_alphas(alpha: ArrayLike, delta: float, bound: Bound, control: Control) -> NDArray[np.float64]:
+    check_levels(alpha, delta, bound)
+    check_choice("control", control, Control)
+    alphas = numeric("alpha", alpha).astype(np.float64)
+    if not alphas.size:
+        raise CalibrationError("alpha is empty: give a share strictly between 0 and 1, such as 0.1")
+    if control != "factor" and np.ptp(alphas) > 0:
+        raise CalibrationError('an alpha for each coordinate needs rcps with control="factor"')
+    return alphas
 
 
 def hb_p_value(mean: float, n: int, risk: float) -> float:
@@ -69,7 +82,7 @@ def allowed_misses(n: int, alpha: float, delta: float, bound: Bound) -> int:
 
 
 def rows_needed(
-    alpha: float = 0.1,
+    alpha: ArrayLike = 0.1,
     delta: float = 0.1,
     bound: Bound = "wsr",
     *,
@@ -80,9 +93,10 @@ def rows_needed(
     """The fewest independent rows, or sequences, with which a guarantee can be given at all.
 
     At this size every value must be covered, so intervals are wide: aim for twenty times as many.
+    An `alpha` for each factor needs `control="factor"`, and gives the count for the smallest.
     """
-    check_levels(alpha, delta, bound)
-    check_choice("control", control, Control)
+    alphas = checked_alphas(alpha, delta, bound, control)
+    alpha, factors = float(alphas.min()), max(factors, alphas.size)
     surprise = math.log((factors if control == "factor" else 1) / delta)
     if bound == "crc":
         return max(math.ceil(1 / alpha - 1 - 1e-9), 1)

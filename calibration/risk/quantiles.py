@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from ...runtime.errors import CalibrationError
 from ...runtime.guarantee.intervals import Floats
+from .arrays import numeric
 from .bounds import check_levels
-from .critical import numeric
 
 
 def sample_quantiles(samples: ArrayLike, alpha: float = 0.1, axis: int = 1) -> tuple[Floats, Floats, Floats]:

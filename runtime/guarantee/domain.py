@@ -23,7 +23,7 @@ class Detector:
         self.mean = mean.astype(np.float32)
         self.whitening = whitening.astype(np.float32)
         self._references: list[list[float]] = [np.sort(scores).tolist() for scores in references]
-        # With under 99 rows no p-value is as small as the level, so the largest distance is the limit.
+        # Format 1 may hold under 99 distances. No p-value is then as small as the level, so the largest is the limit.
         self.limit = max(
             (scores[-max(int(LEVEL * (len(scores) + 1)), 1)] for scores in self._references), default=np.inf
         )
@@ -49,6 +49,8 @@ class Detector:
             mean, whitening, *references = np.load(io.BytesIO(data), allow_pickle=False).values()
             detector = Detector(mean, whitening, references)
             detector.p_value(detector.score(np.zeros(length, np.float32)))
+        except MemoryError:
+            raise
         except Exception as error:  # NumPy and zipfile raise many types on damaged data
             raise BundleError(
                 "the bundle's domain check does not fit its encoder: calibrate again"
