@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import calibrating, measuring, modelling, predicting, serving
+from . import calibrating, discovering, measuring, modelling, predicting, serving
 from .printing import print_error, tell
 
 _EXTRAS: dict[str, str] = dict.fromkeys(
@@ -37,7 +37,7 @@ for panel, commands in {
     "Serve": (serving.demo, predicting.predict, serving.inspect, serving.doctor),
     "Calibrate": (calibrating.sample, calibrating.calibrate, calibrating.evaluate, calibrating.build),
     "Measure": (measuring.bench, measuring.verify, measuring.experiment),
-    "Make a model": (modelling.train, modelling.discover, modelling.export, modelling.invert),
+    "Make a model": (modelling.train, discovering.discover, modelling.export, modelling.invert),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

@@ -11,55 +11,23 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     ValidationError,
     model_validator,
 )
 
 from ..calibration.data.corruptions import Corruption
-from ..runtime.bundle.factors import Name, Unit, check_names
+from ..runtime.bundle.factors import check_names
 from ..runtime.bundle.schema import Record, main_problem
 from ..runtime.errors import InputError
+from .factors.settings import FactorConfig
+from .loops.settings import SOURCES, GeneratorConfig, Schedule, Share
 
 PRESETS = Path(__file__).with_name("presets")
-Share = Annotated[float, Field(ge=0, le=1)]
 CorruptionName = Annotated[str, AfterValidator(lambda name: Corruption.named(name).name)]
 
 _PATHS = {"generator": ("checkpoint", "images"), "encoder": ("weights", "identity_weights", "vgg_weights")}
-_SOURCES = {"checkpoint", "images", "scene"}
 IMAGENET = "imagenet"
-
-
-class Schedule(Record):
-    """With `decay`, the rate warms up, and falls to zero over that last share of the steps. Else it is flat."""
-
-    steps: PositiveInt = 10_000
-    batch: PositiveInt = 32
-    optimizer: Literal["ranger", "muon", "soap", "adam"] = "ranger"
-    rate: PositiveFloat = 0.001
-    decay: Share = 0.0
-
-
-class GeneratorConfig(Schedule):
-    """One source: a `checkpoint` to read, a folder of `images` to learn from, or a built-in `scene` to fit."""
-
-    checkpoint: str | None = None
-    images: str | None = None
-    scene: Literal["road", "clevr"] | None = None
-    optimizer: Literal["ranger", "muon", "soap", "adam"] = "adam"
-    rate: PositiveFloat = 0.0025
-    channels: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=9)] = (128, 128, 128, 64, 32)
-    latent: PositiveInt = 64
-    mapping_layers: PositiveInt = 2
-    r1: NonNegativeFloat = 0.5
-    path_length: NonNegativeFloat = 2.0
-
-    @model_validator(mode="after")
-    def _check(self) -> "GeneratorConfig":
-        if sum(getattr(self, source) is not None for source in _SOURCES) != 1:
-            raise ValueError("give exactly one of checkpoint (or --generator FILE), images and scene")
-        return self
 
 
 class EncoderConfig(Schedule):
@@ -87,25 +55,6 @@ class EncoderConfig(Schedule):
             raise ValueError(
                 "the identity loss needs identity_weights, an IR-SE50 file: give it, or set identity = 0"
             )
-        return self
-
-
-class FactorConfig(Record):
-    """A style channel to report: `scale * style + offset`, or standard deviations if no scale is given."""
-
-    name: Name
-    layer: NonNegativeInt
-    channel: NonNegativeInt
-    group: Name | None = None
-    scale: float | None = None
-    offset: float = 0.0
-    unit: Unit | None = None
-    reverse: bool = False
-
-    @model_validator(mode="after")
-    def _check(self) -> "FactorConfig":
-        if self.scale == 0 or (self.scale is not None and self.reverse):
-            raise ValueError("scale cannot be 0, nor go with reverse: make it negative instead")
         return self
 
 
@@ -143,7 +92,7 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def _over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """A generator of another kind replaces the base's whole table, whose settings would not suit it."""
     old, new = (
-        _SOURCES.intersection(table) if isinstance(table := layer.get("generator"), dict) else set()
+        SOURCES.intersection(table) if isinstance(table := layer.get("generator"), dict) else set()
         for layer in (base, changes)
     )
     return _merged(base | {"generator": {}} if old and new - old else base, changes)

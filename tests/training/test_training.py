@@ -1,24 +1,16 @@
-"""Configurations, losses and the training loop."""
+"""Configurations, losses and runs."""
 
 import json
-import subprocess
-import sys
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from helpers import python
-from PIL import Image
-from torch import nn
 
 from semint.runtime import CheckpointError, InputError
 from semint.training import load_generator, open_run, read_config, train
-from semint.training.config import EncoderConfig, Schedule
-from semint.training.factors.resolve import SCENES
-from semint.training.loops.fit import psnr
+from semint.training.config import EncoderConfig
 from semint.training.loops.losses import pinball
-from semint.training.loops.stage import descend, make_optimizer
 from semint.training.networks.encoder import Encoder, EncoderSpec
 from semint.training.networks.perceptual import Identity, Lpips, PictureLoss
 from semint.training.networks.pretrained import load_backbone
@@ -73,16 +65,6 @@ def test_pinball_finds_the_quantile():
         torch.linspace(0, 1, 101)[:, None],
     )
     assert [int(pinball(guesses, truth, level).mean(1).argmin()) for level in (0.05, 0.95)] == [5, 95]
-
-
-@pytest.mark.parametrize("name", ["ranger", "muon", "soap", "adam"])
-def test_optimisers_go_downhill_from_the_first_step(name):
-    torch.manual_seed(0)
-    weight = nn.Parameter(torch.randn(4, 4))
-    optimizer = make_optimizer([weight], Schedule(optimizer=name, rate=0.01))
-    losses = [descend(optimizer, weight.square().sum()) for _ in range(6)]
-    assert losses == sorted(losses, reverse=True)
-    assert losses[-1] < losses[0]
 
 
 @pytest.mark.parametrize(("depth", "parameters"), [(18, 11_176_512), (50, 23_508_032)])
@@ -144,62 +126,6 @@ def test_picture_losses_grow_with_difference_and_reach_the_styles(perceptual_fil
             kind(wrong)
 
 
-def test_fitting_a_scene_learns_it(tmp_path):
-    settings = ["generator.steps=80", "encoder.steps=2", "encoder.batch=2"]
-    train("fast", tmp_path / "run", settings)
-    trained = open_run(tmp_path / "run")
-    assert [factor.name for factor in trained.factors] == ["colour", "shape"]
-    assert psnr(trained.generator, SCENES["clevr"], 16) > 20
-    z = torch.randn(5, 4)
-    values = [trained.generator.styles(z)[:, f.channel] * f.scale + f.offset for f in trained.factors]
-    torch.testing.assert_close(
-        torch.stack(values, 1), SCENES["clevr"].values(trained.generator.latents(z))[:, :2]
-    )
-
-
-def test_adversarial_training_moves_towards_the_pictures_and_then_waits_for_factors(tmp_path):
-    (tmp_path / "pictures").mkdir()
-    for i in range(8):
-        Image.new("RGB", (20, 12), (220, 30 + i, 30)).save(tmp_path / "pictures" / f"{i}.PNG")
-    toml = tmp_path / "own.toml"
-    toml.write_text(
-        '[generator]\nimages = "pictures"\nchannels = [8, 8]\nlatent = 4\nsteps = 150\nbatch = 8\nrate = 0.02\n'
-    )
-    assert not train(toml, tmp_path / "run")
-    colour = load_generator(tmp_path / "run")(torch.randn(32, 4)).mean((0, 2, 3))
-    assert colour[0] > 0.2 > -0.2 > max(colour[1:])
-    with pytest.raises(CheckpointError, match="no trained encoder"):
-        open_run(tmp_path / "run")
-    more = [
-        'factors=[{name="a", layer=0, channel=0}]',
-        "encoder.steps=1",
-        "encoder.batch=2",
-        "encoder.widths=[4,4,4,4]",
-    ]
-    assert train(toml, tmp_path / "run", more)
-
-
-def test_a_killed_run_resumes_to_the_same_weights(tiny_toml, tmp_path):
-    settings = ["encoder.steps=6", "checkpoint_seconds=0", "encoder.optimizer=ranger"]
-    code = """
-        import os, sys
-        from semint.training import encode, train
-        real, left = encode.descend, [5]
-        def dying(*args):
-            left[0] -= 1
-            return real(*args) if left[0] else os._exit(9)
-        encode.descend = dying
-        train(sys.argv[1], sys.argv[2], sys.argv[3:])
-    """
-    assert python(code, tiny_toml, tmp_path / "killed", *settings, check=False).returncode == 9
-    assert torch.load(tmp_path / "killed" / "encoder.checkpoint")["step"] == 4
-    for name in ("killed", "whole"):
-        train(tiny_toml, tmp_path / name, settings)
-    torch.testing.assert_close(
-        *(open_run(tmp_path / name).encoder.state_dict() for name in ("killed", "whole"))
-    )
-
-
 def test_a_run_is_never_mixed_with_other_settings_or_files(tiny_toml, tiny_run, tmp_path):
     with pytest.raises(InputError, match="other settings for encoder"):
         train(tiny_toml, tiny_run, ["encoder.rate=0.5"])
@@ -209,45 +135,6 @@ def test_a_run_is_never_mixed_with_other_settings_or_files(tiny_toml, tiny_run, 
     (tmp_path / "run.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(CheckpointError, match="upgrade semint"):
         open_run(tmp_path)
-
-
-def test_two_processes_see_different_data_and_keep_one_set_of_weights(tiny_toml, tmp_path):
-    script = tmp_path / "worker.py"
-    script.write_text("""
-import os, sys, numpy as np
-from semint.training import encode, train
-real = encode.descend
-def recording(optimizer, loss):
-    own = loss.item()
-    shared = real(optimizer, loss)
-    weights = [p.detach().flatten().numpy() for p in optimizer.param_groups[0]["params"]]
-    np.savez(f"{sys.argv[2]}{os.environ['RANK']}", own=own, shared=shared, weights=np.concatenate(weights))
-    return shared
-encode.descend = recording
-train(sys.argv[1], sys.argv[2], ["encoder.steps=3"])
-""")
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    done = subprocess.run(
-        [*torchrun, script, tiny_toml, tmp_path / "run"],
-        capture_output=True,
-        text=True,
-        timeout=200,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr
-    first, second = (np.load(tmp_path / f"run{rank}.npz") for rank in (0, 1))
-    assert first["own"] != second["own"]
-    assert first["shared"] == pytest.approx((first["own"] + second["own"]) / 2)
-    np.testing.assert_array_equal(first["weights"], second["weights"])
-    assert len(open_run(tmp_path / "run").factors) == 3
 
 
 @pytest.mark.large

@@ -118,7 +118,7 @@ def _by_scores(lab: _Lab, scorer: Scorer, candidates: int) -> list[Finding]:
     return findings
 
 
-def _by_region(lab: _Lab, region: Mask, candidates: int) -> list[Finding]:
+def _by_region(lab: _Lab, name: str, region: Mask, candidates: int) -> list[Finding]:
     side = lab.spec.resolution
     if region.shape != (side, side) or region.all() or not region.any():
         raise InputError(f"the region must cover part, but not all, of the generator's {side}x{side} picture")
@@ -132,7 +132,7 @@ def _by_region(lab: _Lab, region: Mask, candidates: int) -> list[Finding]:
         effect = np.sqrt(np.sum(energy * where) / max(where.sum(), 1))
         findings.append(
             Finding(
-                "region",
+                name,
                 *lab.places[index],
                 float(effect),
                 float(effect / (np.sqrt(energy[~where].mean()) + 1)),
@@ -164,7 +164,7 @@ def discover(
     out: Location,
     *,
     scorer: Scorer | None = None,
-    region: Mask | None = None,
+    region: Mask | Mapping[str, Mask] | None = None,
     top: int = 4,
     group: int = 1,
     candidates: int = 128,
@@ -185,7 +185,12 @@ def discover(
         if scorer is not None:
             findings = _by_scores(lab, scorer, candidates)
         else:
-            findings = _by_region(lab, np.asarray(region, bool), candidates)
+            regions = region if isinstance(region, Mapping) else {"region": region}
+            findings = [
+                f
+                for name, where in regions.items()
+                for f in _by_region(lab, name, np.asarray(where, bool), candidates)
+            ]
         if not findings:
             raise InputError("no convolution's style varies in this generator, so there is nothing to rank")
         ranked = sorted(findings, key=lambda found: -found.specificity)

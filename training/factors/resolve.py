@@ -4,12 +4,13 @@ import logging
 
 from ...runtime.bundle.factors import Factor
 from ...runtime.errors import InputError
-from ..config import Config, FactorConfig
+from ..config import Config
 from ..loops.regression import style_moments
 from ..networks.stylegan import Generator, GeneratorSpec
 from ..scenes.clevr import CLEVR
 from ..scenes.road import ROAD
 from ..scenes.scene import Scene
+from .settings import FactorConfig
 
 SCENES = {"road": ROAD, "clevr": CLEVR}
 CONFIG_F = GeneratorSpec((512, 512, 512, 512, 512, 256, 128, 64, 32))
@@ -60,7 +61,7 @@ def _scene_factors(scene: Scene, spec: GeneratorSpec) -> list[Factor]:
             offset=(factor.high + factor.low) / 2,
             unit=factor.unit,
             span=(factor.low, factor.high),
-            limits=(factor.low, factor.high),
+            limits=factor.limits,
         )
         for factor, (index, reach) in zip(scene.factors, scene.channels(spec), strict=True)
         if factor.reported

@@ -3,17 +3,16 @@
 import ctypes
 import os
 import platform
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 from torch import distributed as dist
 
 
 def device() -> torch.device:
     if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     return torch.device("cpu")
 
 
@@ -35,15 +34,6 @@ def wait_for_all() -> None:
         dist.barrier()
 
 
-def average(tensors: Sequence[Tensor]) -> None:
-    """Replace each tensor by its mean over the processes, in one exchange."""
-    if dist.is_initialized():
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors]) / dist.get_world_size()
-        dist.all_reduce(flat)
-        for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
-
-
 @contextmanager
 def process_group() -> Generator[None]:
     """Join the other processes, if torchrun started any."""
@@ -51,7 +41,9 @@ def process_group() -> Generator[None]:
     if joining:
         if device().type == "cuda":
             torch.cuda.set_device(device())
-        dist.init_process_group("nccl" if device().type == "cuda" else "gloo")
+        # NCCL needs a GPU for each process. Gloo also serves processes that share one.
+        own_gpu = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) <= torch.cuda.device_count()
+        dist.init_process_group("nccl" if own_gpu else "gloo")
     try:
         yield
     finally:
@@ -69,3 +61,21 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
         libc.mallopt(mmap_threshold, 32 << 20)
+
+
+@contextmanager
+def training_stream() -> Generator[torch.cuda.Stream | None]:
+    """On a GPU, work on a stream that graphs can capture, with cuDNN timing its kernels to choose them."""
+    if device().type != "cuda":
+        yield None
+        return
+    # DDP's hooks belong to the stream on which it was made.
+    stream = torch.cuda.current_stream() if dist.is_initialized() else torch.cuda.Stream()
+    torch.cuda.synchronize()
+    tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        with torch.cuda.stream(stream):
+            yield stream
+    finally:
+        torch.backends.cudnn.benchmark = tuning
+    torch.cuda.synchronize()

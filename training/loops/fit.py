@@ -1,14 +1,14 @@
 """Fit a generator to a renderer whose factors are known. No discriminator takes part."""
 
-import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
-from ..config import GeneratorConfig
 from ..networks.stylegan import Generator, ToRGB
 from ..scenes.scene import Scene
 from .devices import compute_dtype, device
-from .stage import Stage, descend, make_optimizer
+from .settings import GeneratorConfig
+from .stage import Stage
 
 OVERSHOOT = 1.1
 
@@ -18,15 +18,14 @@ def fit_generator(scene: Scene, config: GeneratorConfig, stage: Stage) -> Genera
     for layer in generator.layers:
         if isinstance(layer, ToRGB):
             layer.weight.data *= 0.1  # start near grey
-    optimizer = make_optimizer(generator.parameters(), config)
 
-    def take_step(step: int, rng: np.random.Generator) -> float:
+    def batch_loss() -> Tensor:
         # An interval's end can lie a little outside a factor's range, and must still be drawn.
-        w = (torch.rand(config.batch, len(scene.factors)) * 2 - 1) * OVERSHOOT
-        drawn = generator.synthesize(generator.affine(w.to(device())), compute_dtype())
-        return descend(optimizer, F.smooth_l1_loss(drawn, scene.render(w).to(device()), beta=0.2))
+        w = (torch.rand(config.batch, len(scene.factors), device=device()) * 2 - 1) * OVERSHOOT
+        drawn = generator.synthesize(generator.affine(w), compute_dtype())
+        return F.smooth_l1_loss(drawn, scene.render(w), beta=0.2)
 
-    stage.run(config, generator, [optimizer], take_step)
+    stage.minimise(config, generator, batch_loss)
     return generator.cpu()
 
 

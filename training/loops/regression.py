@@ -17,7 +17,7 @@ from ..networks.pretrained import load_backbone
 from ..networks.stylegan import Generator, to_pixels
 from .devices import compute_dtype, device
 from .losses import style_loss
-from .stage import Stage, descend, make_optimizer
+from .stage import Stage
 
 _POOL_BYTES = 256 << 20
 _MOMENT_SAMPLES = 8192
@@ -90,11 +90,11 @@ def train_encoder(
     generator = copy.deepcopy(generator).requires_grad_(False).to(device())
     picture_loss = PictureLoss(generator, config) if config.lpips or config.identity else None
     size = encoder.spec.size
-    optimizer = make_optimizer(encoder.parameters(), config)
     pool = _Pool(generator, size, config)
     frames = np.empty((config.batch, size, size, 3 + encoder.spec.mask), np.uint8)
 
-    def take_step(step: int, rng: np.random.Generator) -> float:
+    def batch_loss() -> Tensor:
+        rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
         pictures, styles = pool.next_batch(rng)
         for picture, frame in zip(pictures, frames, strict=True):
             pixels, mask = corruptions[int(rng.integers(len(corruptions)))](picture, rng)
@@ -105,7 +105,7 @@ def train_encoder(
         loss = style_loss(encoder, estimate, styles, config.alpha, config.balance)
         if picture_loss is not None:
             loss = loss + picture_loss(encoder.styles(estimate.features), styles)
-        return descend(optimizer, loss)
+        return loss
 
-    stage.run(config, encoder, [optimizer], take_step)
+    stage.minimise(config, encoder, batch_loss)
     return encoder.cpu().eval()

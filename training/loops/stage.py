@@ -3,60 +3,25 @@
 import io
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pytorch_optimizer
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
+from torch.optim import Optimizer
 
 from ...runtime.bundle.atomic import write_file
 from ...runtime.errors import CheckpointError
 from ...runtime.progress import track
-from ..config import Schedule
-from .devices import average, rank
+from .devices import device, rank, training_stream
+from .optimisers import can_capture, restore, set_rate
+from .settings import Schedule
+from .steps import Descent, Replayed, Step
 
+_CHECK_EVERY = 100  # steps. Reading the loss makes the host wait for the device.
 log = logging.getLogger(__name__)
-
-
-def make_optimizer(
-    parameters: Iterable[nn.Parameter], schedule: Schedule, momentum: float = 0.9
-) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    if schedule.optimizer == "soap":
-        return pytorch_optimizer.SOAP(
-            trained,
-            schedule.rate,
-            (0.95, 0.99),
-            weight_decay=0,
-            precondition_frequency=20,
-            max_precondition_dim=512,
-        )
-    if schedule.optimizer == "muon":
-        groups = [
-            {"params": [p for p in trained if (p.ndim > 1) == muon], "use_muon": muon}
-            for muon in (True, False)
-        ]
-        return pytorch_optimizer.Muon(groups, schedule.rate, weight_decay=0.05, use_adjusted_lr=True)
-    if schedule.optimizer == "ranger":
-        # Without this option the library's first five steps go uphill.
-        return pytorch_optimizer.Ranger(trained, schedule.rate, degenerated_to_sgd=True)
-    return torch.optim.Adam(trained, schedule.rate, betas=(momentum, 0.99))
-
-
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
-    """Take one step down `loss`, and return its value."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    optimizer.zero_grad()
-    loss.backward(inputs=parameters)
-    value = loss.detach()
-    average([value, *(parameter.grad for parameter in parameters if parameter.grad is not None)])
-    if not value.isfinite():
-        raise CheckpointError("the loss is no longer finite: lower `rate`, and train into a new folder")
-    optimizer.step()
-    return value.item()
 
 
 def _rate_share(schedule: Schedule, step: int) -> float:
@@ -66,54 +31,84 @@ def _rate_share(schedule: Schedule, step: int) -> float:
     return min(1.0, (step + 1) / warm_up, (1 - step / schedule.steps) / schedule.decay)
 
 
-@dataclass(frozen=True)
-class Stage:
-    """One stage of a run, which saves its state to `checkpoint` every `seconds`."""
+def _check_finite(*tensors: Tensor) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors):
+        raise CheckpointError("the loss is no longer finite: lower `rate`, and train into a new folder")
 
-    checkpoint: Path
-    seed: int
-    seconds: float
+
+class Stage:
+    """One stage of a run, which saves its state to `checkpoint` every `seconds`.
+
+    `done` counts the finished steps on the device, for a step that changes as training goes on.
+    """
+
+    def __init__(self, checkpoint: Path, seed: int, seconds: float) -> None:
+        self.checkpoint, self.seed, self.seconds = checkpoint, seed, seconds
+        self.done = torch.zeros((), dtype=torch.int64, device=device())
+
+    def minimise(self, schedule: Schedule, network: nn.Module, loss: Step) -> None:
+        """Train one network, which is on the device, on the loss of a fresh batch."""
+        descent = Descent(network, schedule)
+        self.run(schedule, network, [descent.optimizer], lambda: descent(loss))
 
     def run(
         self,
         schedule: Schedule,
-        module: nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
-        take_step: Callable[[int, np.random.Generator], float],
+        state: nn.Module,
+        optimizers: Sequence[Optimizer],
+        step: Step,
+        occasional: Sequence[tuple[int, Step]] = (),
     ) -> None:
-        """Call `take_step(step, rng)`, which returns a loss, for each step not yet done."""
-        name = self.checkpoint.stem
-        start = self._resume(module, optimizers)
-        saved, losses = time.monotonic(), []
-        steps = range(start, schedule.steps)
-        for step in steps if rank() else track(steps, f"Training the {name}", schedule.steps, start):
-            # Seeded by step, so that a resumed run does not repeat its first batches.
-            rng = np.random.default_rng([self.seed, step, rank()])
-            torch.manual_seed(rng.integers(1 << 62))
-            for optimizer in optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = schedule.rate * _rate_share(schedule, step)
-            losses.append(take_step(step, rng))
-            if rank() == 0 and (time.monotonic() - saved >= self.seconds or step + 1 == schedule.steps):
-                self._save(step + 1, module, optimizers)
-                log.info("%s: step %d of %d, loss %.4g", name, step + 1, schedule.steps, np.mean(losses))
-                saved, losses = time.monotonic(), []
+        """Take the steps not yet done, and after every so many, each `occasional` one.
 
-    def _save(self, step: int, module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        `state` holds all that a checkpoint needs but the optimisers. A lone process on a GPU
+        replays the steps as CUDA graphs, if its optimisers allow that.
+        """
+        name, start = self.checkpoint.stem, self._resume(state, optimizers)
+        numbers = range(start, schedule.steps)
+        with training_stream() as stream:
+            if stream is not None and not dist.is_initialized() and all(map(can_capture, optimizers)):
+                step = Replayed(step, stream)
+                occasional = [(every, Replayed(other, stream)) for every, other in occasional]
+            total, saved_at, saved_step = torch.zeros((), device=device()), time.monotonic(), start
+            for number in (
+                numbers if rank() else track(numbers, f"Training the {name}", schedule.steps, start)
+            ):
+                # Seeded by step, so that a resumed run does not repeat its first batches.
+                torch.manual_seed(np.random.default_rng([self.seed, number, rank()]).integers(1 << 62))
+                self.done.fill_(number)
+                for optimizer in optimizers:
+                    set_rate(optimizer, schedule.rate * _rate_share(schedule, number))
+                total += step()
+                for every, other in occasional:
+                    if number % every == 0:
+                        other()
+                done = number + 1
+                if done % _CHECK_EVERY == 0:
+                    _check_finite(total)
+                if rank() == 0 and (time.monotonic() - saved_at >= self.seconds or done == schedule.steps):
+                    _check_finite(total, *state.parameters())
+                    count, rate = done - saved_step, (done - saved_step) / (time.monotonic() - saved_at)
+                    message = "%s: step %d of %d, loss %.4g, %.3g steps a second"
+                    log.info(message, name, done, schedule.steps, total.item() / count, rate)
+                    self._save(done, state, optimizers)
+                    total, saved_at, saved_step = total.zero_(), time.monotonic(), done
+
+    def _save(self, step: int, state: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         file = io.BytesIO()
         states = [optimizer.state_dict() for optimizer in optimizers]
-        torch.save({"step": step, "module": module.state_dict(), "optimizers": states}, file)
+        torch.save({"step": step, "module": state.state_dict(), "optimizers": states}, file)
         write_file(self.checkpoint, file.getvalue())
 
-    def _resume(self, module: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> int:
+    def _resume(self, state: nn.Module, optimizers: Sequence[Optimizer]) -> int:
         if not self.checkpoint.exists():
             return 0
         try:
-            state = torch.load(self.checkpoint, "cpu", weights_only=True)
-            module.load_state_dict(state["module"])
-            for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
-                optimizer.load_state_dict(saved)
+            saved = torch.load(self.checkpoint, "cpu", weights_only=True)
+            state.load_state_dict(saved["module"])
+            for optimizer, averages in zip(optimizers, saved["optimizers"], strict=True):
+                restore(optimizer, averages)
         except Exception as error:  # torch raises many types for a damaged archive
             raise CheckpointError(f"{self.checkpoint} is damaged: delete it to restart this stage") from error
-        log.info("%s: resuming at step %d", self.checkpoint.stem, state["step"])
-        return state["step"]
+        log.info("%s: resuming at step %d", self.checkpoint.stem, saved["step"])
+        return saved["step"]

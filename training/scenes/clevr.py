@@ -3,16 +3,17 @@
 import torch
 from torch import Tensor
 
-from .scene import Scene, SceneFactor, hue_colour, inside, pixel_centres
+from .scene import Canvas, Scene, SceneFactor, hue_colour, inside
 
 SIZE = 128
-_ROWS, _COLUMNS = pixel_centres(SIZE)
 
 
 def _draw(values: Tensor) -> Tensor:
     hue, shape, radius, shift = values.T[:, :, None, None, None]
-    x, y = (_COLUMNS - shift) / radius, (_ROWS - 88 + radius) / radius
-    floor = 0.40 + 0.18 * _ROWS / SIZE - 0.1 * (_COLUMNS / SIZE).square()
+    canvas = Canvas(SIZE, values.device)
+    rows, columns = canvas.rows, canvas.columns
+    x, y = (columns - shift) / radius, (rows - 88 + radius) / radius
+    floor = 0.40 + 0.18 * rows / SIZE - 0.1 * (columns / SIZE).square()
     image = floor * (1 - 0.55 * torch.exp(-((x - 0.35) / 1.15).square() - ((y - 0.95) / 0.25).square()))
     # Shape 0 is a sphere, 1 a cylinder and 2 a cube: each axis of a superellipsoid squares off in turn.
     upright, flat = shape.clamp(0, 1), (shape - 1).clamp(0, 1)
@@ -22,7 +23,7 @@ def _draw(values: Tensor) -> Tensor:
     facing = (1.05 - across.square() - down.square()).clamp(min=0.05).sqrt()
     shade = 0.35 + 0.65 * (0.75 * facing - 0.45 * across - 0.45 * down).clamp(0, 1)
     shade = shade * (1 - 0.35 * flat * inside((x - 0.5) * radius))
-    shade = torch.lerp(shade, torch.ones(()), upright * inside((-0.62 - y) * radius))
+    shade = torch.lerp(shade, shade.new_ones(()), upright * inside((-0.62 - y) * radius))
     return torch.lerp(image.expand(-1, 3, -1, -1), hue_colour(hue) * shade, inside((1 - distance) * radius))
 
 
@@ -31,7 +32,7 @@ CLEVR = Scene(
     draw=_draw,
     factors=(
         SceneFactor("colour", 0.0, 300.0, "deg hue", layer=5),
-        SceneFactor("shape", 0.0, 2.0, layer=2),
+        SceneFactor("shape", 0.0, 2.0, layer=2, limits=(0.0, 2.0)),
         SceneFactor("radius", 17.0, 24.0, "px", layer=0, reported=False),
         SceneFactor("shift", -10.0, 10.0, "px", layer=0, reported=False),
     ),

@@ -3,57 +3,58 @@
 import torch
 from torch import Tensor
 
-from .scene import Scene, SceneFactor, hue_colour, inside, pixel_centres, rgb
+from .scene import Canvas, Scene, SceneFactor, hue_colour, inside
 
 SIZE = 128
 FOCAL = 160.0  # px
 HORIZON = 56.0  # row
 CAMERA_HEIGHT = 1.9  # m
 
-_ROWS, _COLUMNS = pixel_centres(SIZE)
-
 
 def _band(offset: Tensor, half_width: Tensor) -> Tensor:
     return inside(offset + half_width) - inside(offset - half_width)
 
 
-def _landscape(daylight: Tensor, curve: Tensor) -> Tensor:
+def _landscape(canvas: Canvas, daylight: Tensor, curve: Tensor) -> Tensor:
+    rows, columns, rgb = canvas.rows, canvas.columns, canvas.rgb
     haze = torch.lerp(rgb(0.98, 0.66, 0.44), rgb(0.82, 0.90, 0.96), daylight)
     zenith = torch.lerp(rgb(0.20, 0.22, 0.46), rgb(0.27, 0.52, 0.88), daylight)
     light = torch.lerp(rgb(0.68, 0.58, 0.62), rgb(1.0, 1.0, 1.0), daylight)
-    image = torch.lerp(zenith, haze, (_ROWS / HORIZON).clamp(max=1) ** 1.5)
+    image = torch.lerp(zenith, haze, (rows / HORIZON).clamp(max=1) ** 1.5)
     for x, y, length in ((-34, 16, 17), (-22, 20, 14), (36, 25, 19)):
-        cloud = torch.exp(-(((_COLUMNS - x) / length) ** 2)) * torch.exp(-(((_ROWS - y) / 3) ** 2))
+        cloud = torch.exp(-(((columns - x) / length) ** 2)) * torch.exp(-(((rows - y) / 3) ** 2))
         image = torch.lerp(image, haze * 0.4 + light * 0.6, cloud * 0.7)
 
-    far = 12 + 5 * torch.sin(_COLUMNS / 15 + 4) + 2.5 * torch.sin(_COLUMNS / 6.3)
-    near = 4 + 3 * torch.sin(_COLUMNS / 21 + 0.5) + torch.sin(_COLUMNS / 7.7 + 2)
+    far = 12 + 5 * torch.sin(columns / 15 + 4) + 2.5 * torch.sin(columns / 6.3)
+    near = 4 + 3 * torch.sin(columns / 21 + 0.5) + torch.sin(columns / 7.7 + 2)
     for ridge, colour, mist in ((far, rgb(0.30, 0.38, 0.55), 0.45), (near, rgb(0.17, 0.36, 0.27), 0.2)):
-        image = torch.lerp(image, torch.lerp(colour * light, haze, mist), inside(_ROWS - HORIZON + ridge))
+        image = torch.lerp(image, torch.lerp(colour * light, haze, mist), inside(rows - HORIZON + ridge))
 
-    scale = (_ROWS - HORIZON).clamp(min=0.5) / CAMERA_HEIGHT  # px per metre, on the ground
+    scale = (rows - HORIZON).clamp(min=0.5) / CAMERA_HEIGHT  # px per metre, on the ground
     depth = FOCAL / scale
-    across = _COLUMNS - curve * 22 * torch.exp(-scale / 7)  # px from the centre of the lane
+    across = columns - curve * 22 * torch.exp(-scale / 7)  # px from the centre of the lane
     ground = torch.lerp(rgb(0.33, 0.53, 0.25), rgb(0.60, 0.56, 0.42), _band(across, 3.3 * scale))
     ground = torch.lerp(ground, rgb(0.35, 0.36, 0.39), _band(across, 2.9 * scale))
     lines = _band(across.abs() - 2.2 * scale, 0.09 * scale)
     ground = torch.lerp(ground, rgb(0.92, 0.92, 0.86), lines)
     ground = torch.lerp(ground * light, haze, 0.4 * (1 - torch.exp(-depth / 110)))
-    return torch.lerp(image, ground, inside(_ROWS - HORIZON))
+    return torch.lerp(image, ground, inside(rows - HORIZON))
 
 
 def _draw(values: Tensor) -> Tensor:
     offset, distance, height, width, hue, brake, daylight, curve = values.T[:, :, None, None, None]
-    image = _landscape(daylight, curve)
+    canvas = Canvas(SIZE, values.device)
+    rows, columns, rgb = canvas.rows, canvas.columns, canvas.rgb
+    image = _landscape(canvas, daylight, curve)
     light = 0.75 + 0.25 * daylight
     scale = FOCAL / distance  # px per metre, at the vehicle's rear
-    x = (_COLUMNS / scale - offset).abs()  # m from its centre line
-    y = CAMERA_HEIGHT - (_ROWS - HORIZON) / scale  # m above the road
+    x = (columns / scale - offset).abs()  # m from its centre line
+    y = CAMERA_HEIGHT - (rows - HORIZON) / scale  # m above the road
     half = width / 2
 
     def box(left: Tensor | float, right: Tensor | float, low: Tensor | float, high: Tensor | float) -> Tensor:
-        columns = inside((x - left) * scale) * inside((right - x) * scale)
-        return columns * (inside((y - low) * scale) * inside((high - y) * scale))
+        across = inside((x - left) * scale) * inside((right - x) * scale)
+        return across * (inside((y - low) * scale) * inside((high - y) * scale))
 
     shadow = inside(half + 0.1 - x, 0.08) * inside(0.24 - (y - 0.12).abs(), 0.05)
     image = image * (1 - 0.6 * shadow)
@@ -80,11 +81,11 @@ ROAD = Scene(
     draw=_draw,
     factors=(
         SceneFactor("offset", -1.3, 1.3, "m", layer=0),
-        SceneFactor("distance", 6.0, 16.0, "m", layer=0),
-        SceneFactor("height", 1.3, 2.4, "m", layer=2),
-        SceneFactor("width", 1.5, 2.3, "m", layer=2),
+        SceneFactor("distance", 6.0, 16.0, "m", layer=0, limits=(0.0, None)),
+        SceneFactor("height", 1.3, 2.4, "m", layer=2, limits=(0.0, None)),
+        SceneFactor("width", 1.5, 2.3, "m", layer=2, limits=(0.0, None)),
         SceneFactor("paint", 20.0, 240.0, "deg hue", layer=6),
-        SceneFactor("brake", 0.0, 100.0, "%", layer=9),
+        SceneFactor("brake", 0.0, 100.0, "%", layer=9, limits=(0.0, 100.0)),
         SceneFactor("daylight", 0.0, 1.0, layer=8, reported=False),
         SceneFactor("curve", -1.0, 1.0, layer=3, reported=False),
     ),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -12,7 +13,10 @@ from ..networks.stylegan import Generator, GeneratorSpec
 
 @dataclass(frozen=True)
 class SceneFactor:
-    """A quantity that is uniform on [low, high], carried by one channel of a generator's `layer`."""
+    """A quantity that is uniform on [low, high], carried by one channel of a generator's `layer`.
+
+    `limits` are physical ones, which hold in any scene: a distance is never negative.
+    """
 
     name: str
     low: float
@@ -20,6 +24,7 @@ class SceneFactor:
     unit: str = ""
     layer: int = 0
     reported: bool = True
+    limits: tuple[float | None, float | None] = (None, None)
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,8 @@ class Scene:
 
     def values(self, w: Tensor) -> Tensor:
         """[n, factors] in [-1, 1] -> each factor's own unit."""
-        low, high = torch.tensor([(f.low, f.high) for f in self.factors]).T
+        low = _constant(w.device, *(factor.low for factor in self.factors))
+        high = _constant(w.device, *(factor.high for factor in self.factors))
         return torch.lerp(low, high, (w + 1) / 2)
 
     def render(self, w: Tensor) -> Tensor:
@@ -62,8 +68,24 @@ class Scene:
         return generator
 
 
-def rgb(red: float, green: float, blue: float) -> Tensor:
-    return torch.tensor([red, green, blue]).view(1, 3, 1, 1)
+@cache
+def _constant(device: torch.device, *numbers: float) -> Tensor:
+    """Uploaded once, since a CUDA graph cannot hold a copy from the host."""
+    return torch.tensor(numbers, dtype=torch.float32, device=device)
+
+
+class Canvas:
+    """Pixel centres and colours on one device.
+
+    `rows` count from the top, [1, 1, size, 1], and `columns` from the middle, [1, 1, 1, size].
+    """
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        centres = torch.arange(size, device=device) + 0.5
+        self.rows, self.columns = centres.view(1, 1, size, 1), (centres - size / 2).view(1, 1, 1, size)
+
+    def rgb(self, red: float, green: float, blue: float) -> Tensor:
+        return _constant(self.rows.device, red, green, blue).view(1, 3, 1, 1)
 
 
 def inside(margin: Tensor, softness: float = 0.45) -> Tensor:
@@ -73,11 +95,5 @@ def inside(margin: Tensor, softness: float = 0.45) -> Tensor:
 
 def hue_colour(hue: Tensor) -> Tensor:
     """The HSV colour of a hue in degrees, at saturation 0.8 and value 0.9."""
-    sector = (rgb(5, 3, 1) + hue / 60) % 6
+    sector = (_constant(hue.device, 5, 3, 1).view(1, 3, 1, 1) + hue / 60) % 6
     return 0.9 * (1 - 0.8 * torch.minimum(sector, 4 - sector).clamp(0, 1))
-
-
-def pixel_centres(size: int) -> tuple[Tensor, Tensor]:
-    """Rows from the top, [1, 1, size, 1], and columns from the middle, [1, 1, 1, size]."""
-    centres = torch.arange(size) + 0.5
-    return centres.view(1, 1, size, 1), (centres - size / 2).view(1, 1, 1, size)
