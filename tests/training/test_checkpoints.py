@@ -1,5 +1,7 @@
 """Other projects' generator files."""
 
+import collections
+import io
 import pickle
 import sys
 import types
@@ -9,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import damaged
+from helpers import damaged, python
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,7 +19,7 @@ from semint.export.parity import relative_error
 from semint.runtime import CheckpointError
 from semint.training import GeneratorSpec, load_generator, save_generator
 from semint.training.checkpoints.generators import _from_nvidia
-from semint.training.checkpoints.weights import read_weights
+from semint.training.checkpoints.weights import Inert, read_weights
 from semint.training.factors.resolve import CONFIG_F, ffhq_factors
 
 DATA = Path(__file__).parents[1] / "data"
@@ -50,7 +52,7 @@ def test_the_older_torch_format_and_a_bare_state_dict(tmp_path):
     assert_reference(load_generator(tmp_path / "g.pt"))
 
 
-def tensorflow_pickle(monkeypatch, path, **settings):
+def tensorflow_pickle(monkeypatch, path, protocol=4, extra=(), **settings):
     """The reference generator, laid out as NVIDIA's TensorFlow release lays one out."""
     tensors = {
         k: v.detach().numpy() for k, v in _from_nvidia(read_weights(DATA / FILES[0])["G_ema"])[0].items()
@@ -98,9 +100,11 @@ def tensorflow_pickle(monkeypatch, path, **settings):
         return made
 
     generator = made(
-        [("dlatent_avg", np.zeros(32, np.float32))], mapping=made(mapping), synthesis=made(synthesis)
+        [("dlatent_avg", np.zeros(32, np.float32))],
+        mapping=made([*mapping, *extra]),
+        synthesis=made(synthesis),
     )
-    path.write_bytes(pickle.dumps((made([]), made([]), generator), 4))
+    path.write_bytes(pickle.dumps((made([]), made([]), generator), protocol))
     return path
 
 
@@ -111,6 +115,86 @@ def test_tensorflow_pickles(monkeypatch, tmp_path):
     )
     with pytest.raises(CheckpointError, match="architecture"):
         load_generator(tensorflow_pickle(monkeypatch, tmp_path / "tf.pkl", architecture="orig"))
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 5])
+def test_every_pickle_protocol(monkeypatch, tmp_path, protocol):
+    assert_reference(load_generator(tensorflow_pickle(monkeypatch, tmp_path / "tf.pkl", protocol)))
+
+    def rebuild(record):
+        raise SystemExit
+
+    rebuild.__module__, rebuild.__qualname__ = "torch_utils.persistence", "_reconstruct_persistent_obj"
+    for name in ("torch_utils", "torch_utils.persistence"):
+        monkeypatch.setitem(sys.modules, name, types.ModuleType(name))
+    sys.modules["torch_utils.persistence"]._reconstruct_persistent_obj = rebuild
+
+    class Snapshot(pickle.Pickler):
+        def reducer_override(self, value):
+            if type(value).__name__ == "EasyDict":
+                return collections.OrderedDict, (list(value.items()),)
+            return (rebuild, value.args) if isinstance(value, Inert) else NotImplemented
+
+    file = io.BytesIO()
+    Snapshot(file, protocol).dump({"G_ema": read_weights(DATA / FILES[0])["G_ema"]})
+    assert (b"builtins\nset" in file.getvalue()) == (protocol == 3)
+    (tmp_path / "snapshot.pkl").write_bytes(file.getvalue())
+    assert_reference(load_generator(tmp_path / "snapshot.pkl"))
+
+
+def test_a_protocol_that_pytorch_cannot_read_is_named(tmp_path):
+    torch.save({"g_ema": {}}, tmp_path / "g.pt", pickle_protocol=5)
+    with pytest.raises(CheckpointError, match="pickle_protocol"):
+        load_generator(tmp_path / "g.pt")
+
+
+@pytest.mark.parametrize("sign", [{"label_size": 10}, {"extra": [("LabelEmbed/weight", np.ones((10, 32)))]}])
+def test_a_conditional_tensorflow_pickle_is_refused(monkeypatch, tmp_path, sign):
+    assert_reference(load_generator(tensorflow_pickle(monkeypatch, tmp_path / "tf.pkl", label_size=0)))
+    with pytest.raises(CheckpointError, match="class-conditional"):
+        load_generator(tensorflow_pickle(monkeypatch, tmp_path / "tf.pkl", **sign))
+
+
+@pytest.mark.parametrize(
+    "prefix", ["_orig_mod.", "module._orig_mod.", "_orig_mod.module.", "decoder._orig_mod."]
+)
+def test_keys_of_compiled_and_parallel_models(tmp_path, prefix):
+    state = read_weights(DATA / "rosinality.pt")["g_ema"]
+    torch.save({"g_ema": {prefix + name: tensor for name, tensor in state.items()}}, tmp_path / "g.pt")
+    assert_reference(load_generator(tmp_path / "g.pt"))
+
+
+def test_a_file_without_noise_gets_the_same_noise_each_time(tmp_path):
+    state = read_weights(DATA / "rosinality.pt")["g_ema"]
+    torch.save({name: t for name, t in state.items() if not name.startswith("noises.")}, tmp_path / "g.pt")
+    first, second = (load_generator(tmp_path / "g.pt").state_dict() for _ in range(2))
+    for name, stored in load_generator(DATA / "rosinality.pt").state_dict().items():
+        assert torch.equal(first[name], second[name])
+        assert torch.equal(first[name], stored) != name.endswith(".noise")
+    noise = torch.cat([tensor.flatten() for name, tensor in first.items() if name.endswith(".noise")])
+    assert noise.std().item() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits memory through /proc")
+def test_running_out_of_memory_is_named(tmp_path):
+    code = """
+        import pickle, resource, sys, numpy as np, safetensors.torch, torch
+        from semint.runtime import CheckpointError
+        from semint.training.checkpoints.weights import read_weights
+        large, paths = {"weight": torch.zeros(10 << 20)}, [f"{sys.argv[1]}/{i}" for i in range(3)]
+        torch.save(large, paths[0])
+        safetensors.torch.save_file(large, paths[1])
+        with open(paths[2], "wb") as file:
+            pickle.dump(large["weight"].numpy(), file)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (16 << 20),) * 2)
+        for path in paths:
+            try:
+                read_weights(path)
+            except CheckpointError as error:
+                print(error)
+    """
+    assert python(code, tmp_path).stdout.count("ran out of memory") == 3
 
 
 ONE = torch.ones(1)

@@ -12,19 +12,21 @@ from torch import Tensor
 
 from ...runtime.errors import CheckpointError
 from ..networks.stylegan import MAPPING_RATE, Generator, GeneratorSpec
-from .weights import METADATA, Array, Inert, read_weights, save_weights, spec_from
+from .weights import METADATA, NO_MEMORY, Array, Inert, out_of_memory, read_weights, save_weights, spec_from
 
 Tensors = dict[str, Tensor]
 
 _OTHER_FUNCTIONS = {
     r"^synthesis\.(input\.|L\d+_)": "a StyleGAN3 generator",
     r"^stylegan_decoder\.": "GFPGAN's variant of StyleGAN2",
-    r"^mapping\.embed|LabelConcat": "a class-conditional generator",
+    r"^mapping\.embed|LabelConcat|LabelEmbed": "a class-conditional generator",
     r"\.skip\.|/Skip/": "a generator of the 'resnet' architecture",
     r"StyleMod": "a first-generation StyleGAN",
     r"^style_mlp\.": "BasicSR's or GFPGAN's layout",
     r"style_mapping\.": "mmgen's layout",
 }
+_MOST_CONVS = 19  # at 2048 px
+_WRAPPERS = re.compile(r"\b(module|_orig_mod)\.")  # what DataParallel and torch.compile add to keys
 _TAPS = torch.tensor([1.0, 3.0, 3.0, 1.0])
 
 
@@ -89,6 +91,8 @@ def _from_tensorflow(network: Inert) -> tuple[Tensors, float | None]:
     }
     settings = {name: value for state in states for name, value in state["static_kwargs"].items()}
     _refuse_other_functions(source)
+    if any(state["static_kwargs"].get("label_size") for state in states):
+        raise CheckpointError("it holds a class-conditional generator, which is not supported")
     fixed = {
         "nonlinearity": "lrelu",
         "mapping_nonlinearity": "lrelu",
@@ -147,6 +151,13 @@ def _from_rosinality(source: Tensors) -> Tensors:
                 raise CheckpointError(f"it has a layer that StyleGAN2 does not, {name}")
         elif not name.startswith(("input.", "latent_avg")):
             raise CheckpointError(f"it has a layer that StyleGAN2 does not, {name}")
+    if not any(name.startswith("noises.") for name in source):
+        # Early files store no noise, since it was drawn afresh for each image. Any fixed draw will do.
+        seeded = torch.Generator().manual_seed(0)
+        for index in range(_MOST_CONVS):
+            if f"{_conv_name(index)}.weight" in tensors:
+                size = 4 << (index + 1) // 2
+                tensors[f"{_conv_name(index)}.noise_const"] = torch.randn(size, size, generator=seeded)
     return tensors
 
 
@@ -212,9 +223,7 @@ def _generator(content: Any) -> Generator:
     if isinstance(content, Inert):
         return _assemble(*_from_nvidia(content))
     tensors = {
-        str(name).removeprefix("module."): tensor
-        for name, tensor in content.items()
-        if isinstance(tensor, Tensor)
+        _WRAPPERS.sub("", str(name)): tensor for name, tensor in content.items() if isinstance(tensor, Tensor)
     }
     if "decoder.input.input" in tensors:  # pSp and e4e
         tensors = {
@@ -249,9 +258,10 @@ def load_generator(path: str | Path) -> Generator:
             f"cannot use {path}: it lacks {error}, so it is not a whole StyleGAN2 generator"
         ) from error
     except Exception as error:  # any part of a foreign file can be of any type
-        raise CheckpointError(
-            f"cannot use {path}: it is not laid out as a StyleGAN2 generator ({error})"
-        ) from error
+        cause = (
+            NO_MEMORY if out_of_memory(error) else f"it is not laid out as a StyleGAN2 generator ({error})"
+        )
+        raise CheckpointError(f"cannot use {path}: {cause}") from error
 
 
 def save_generator(generator: Generator, path: str | Path) -> None:

@@ -25,6 +25,7 @@ from ...runtime.errors import CheckpointError
 Spec = TypeVar("Spec")
 MAX_BYTES = 4 << 30
 METADATA = "semint"
+NO_MEMORY = "this machine ran out of memory while loading it. Free some, and try again"
 _TORCH_STARTS = (
     b"PK\x03\x04",
     b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",
@@ -64,10 +65,24 @@ class Array(Inert):
         return torch.from_numpy(values.astype(np.float32))
 
 
+def _from_buffer(data: bytes, dtype: Inert, shape: Any, order: str, axes: Any = None) -> Array:
+    """Protocol 5's form of an array. `axes` comes with one whose memory is in neither C nor Fortran order."""
+    values = np.frombuffer(data, _dtype(dtype)).reshape(shape, order="F" if order == "F" else "C")
+    values = values if axes is None else values.transpose(axes)
+    array = Array()
+    array.state = None, values.shape, dtype, False, values.tobytes()
+    return array
+
+
 def _stand_ins() -> dict[str, Callable[..., Any]]:
     """New objects for each file, since a pickle can set attributes on what it is handed."""
     return {
         "collections.OrderedDict": collections.OrderedDict,
+        # Before protocol 4 a set is a call, and before protocol 3 so are bytes.
+        "builtins.set": lambda items=(): set(items),
+        "builtins.frozenset": lambda items=(): frozenset(items),
+        "builtins.bytes": lambda: b"",
+        "_codecs.encode": lambda text, _: text.encode("latin-1"),
         "dnnlib.util.EasyDict": type("EasyDict", (_Dict,), {}),
         "dnnlib.tflib.network.Network": type("Network", (Inert,), {}),
         "torch_utils.persistence._reconstruct_persistent_obj": lambda record: Inert(record),
@@ -80,13 +95,14 @@ def _stand_ins() -> dict[str, Callable[..., Any]]:
         "numpy.dtype": lambda *args: Inert(*args),
         "numpy.ndarray": lambda *args: Inert(*args),
         "numpy.core.multiarray._reconstruct": lambda *_: Array(),
+        "numpy.core.numeric._frombuffer": lambda *args: _from_buffer(*args),
         "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, _dtype(dtype)).item(),
     }
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        path = f"{module.replace('numpy._core', 'numpy.core')}.{name}"
+        path = f"{module.replace('numpy._core', 'numpy.core').replace('__builtin__', 'builtins')}.{name}"
         if module.startswith("torch.nn.modules."):  # containers inside a discriminator or augmenter
             return type(name, (Inert,), {})
         if (stand_in := _stand_ins().get(path)) is None:
@@ -103,6 +119,12 @@ def _unpickle(path: Path) -> Any:
         if opcode.name.endswith("PUT") and isinstance(argument, int) and argument > count + 1:
             raise ValueError("a memo index is out of range")
     return _Unpickler(io.BytesIO(data)).load()
+
+
+def out_of_memory(error: Exception) -> bool:
+    """PyTorch and safetensors report a failed allocation as a RuntimeError or an OSError."""
+    words = r"can(no|')t allocate memory|not enough memory|bad_alloc|could not allocate"
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 
 def read_weights(path: str | Path) -> Any:
@@ -136,6 +158,12 @@ def read_weights(path: str | Path) -> Any:
         cause = "it is truncated or damaged. Download or copy it again"
         if refused := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
             cause = f"it needs the code of {refused[1]}, which is never run: save only its weights"
+        elif out_of_memory(error):
+            cause = NO_MEMORY
+        elif "Unsupported operand 149" in str(error):  # the opcode that starts a frame
+            cause = (
+                "PyTorch cannot safely read pickle protocols above 3: save it again without pickle_protocol"
+            )
         elif isinstance(error, FileNotFoundError | IsADirectoryError | PermissionError):
             cause = error.strerror
         raise CheckpointError(f"cannot read {path}: {cause}") from error
