@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from ..bundle.manifest import Preprocessing
 from ..errors import InputError
 from .layouts import Box
-from .resize import resample
+from .resize import Pixels as Pixels
+from .resize import blend, colour_table
 
-Pixels = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 Region = Sequence[float] | NDArray[Any]
 """Left, top, width and height, in pixels."""
 
-_COLOUR, _MISSING = np.array(0x00FFFFFF, "<u4"), np.array(0xFF000000, "<u4")
+_MISSING = np.array(0xFF000000, "<u4")
+_ANY_SHARE = colour_table(np.array([[1e37]], np.float32))
 
 
 def _covered(start: float, length: float, limit: int) -> tuple[int, int]:
@@ -74,20 +75,18 @@ def fit_mask(mask: Mask, shape: tuple[int, ...], box: Box, size: tuple[int, int]
             "give a mask of the image's size"
         )
     mask = mask[box]
+    if mask.shape == size:
+        return mask
     # A pixel to which a missing one contributes is missing, so that what they hold cannot matter.
-    return mask if mask.shape == size else resample(mask.view(np.uint8)[..., None], size)[..., 0] > 0
+    return blend([(mask.view(np.uint8)[..., None], _ANY_SHARE)], (*size, 1))[..., 0] > 0
+
+
+def mark_missing(frame: Pixels, missing: Mask) -> None:
+    """In a frame [H, W, 4], missing pixels are black, and 255 in the fourth channel."""
+    np.copyto(frame.view("<u4")[..., 0], _MISSING, where=missing)
 
 
 def pack(pixels: Pixels, mask: Mask | None, frame: Pixels) -> None:
-    """Fill `frame`, [H, W, 3] or [H, W, 4]. Missing pixels are black, and 255 in the fourth channel."""
-    if frame.shape[2] == 3:
-        frame[...] = pixels
-        return
-    words = frame.view("<u4").reshape(-1)
-    # Reading overlapping 4-byte words is ten times faster than NumPy's copy of 3-byte pixels.
-    flat = np.ascontiguousarray(pixels).reshape(-1)
-    words[:-1] = np.ndarray(len(words) - 1, "<u4", flat, strides=3)
-    frame[-1, -1, :3] = flat[-3:]
-    words &= _COLOUR
+    frame[..., :3], frame[..., 3:] = pixels, 0
     if mask is not None:
-        np.copyto(words, _MISSING, where=mask.reshape(-1))
+        mark_missing(frame, mask)

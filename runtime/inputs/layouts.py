@@ -1,13 +1,14 @@
 """Camera pixel layouts, as planes and colour arithmetic that the host and the GPU share."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError
+from .resize import colour_table
 
 # fmt: off
 Layout = Literal[
@@ -55,6 +56,11 @@ class Picture:
     planes: tuple[Plane, ...]
     offset: Matrix
     step: tuple[int, int]
+
+    @cached_property
+    def tables(self) -> list[Matrix]:
+        """Each plane's `colour_table`. The first carries the offset."""
+        return [colour_table(plane.colours, self.offset * (i == 0)) for i, plane in enumerate(self.planes)]
 
 
 def is_yuv(layout: Layout) -> bool:

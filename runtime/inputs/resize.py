@@ -1,72 +1,160 @@
 """The one resize that training, calibration and serving share.
 
-Each axis is averaged over whole blocks of pixels, then interpolated linearly over the remaining
-ratio, which is under two. It is linear and separable, so a GPU graph can do the same.
+Each axis, rows first, is averaged over whole blocks of pixels and then interpolated linearly over the
+remaining ratio, which is under two. All is in float32, and rounded once, with ties to even. `taps` is
+the definition, from which the host's kernel, the GPU's graph and a frozen model all work.
 """
 
-from functools import lru_cache
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+Pixels = NDArray[np.uint8]
+Size = int | tuple[int, int]
+"""(height, width), or the side of a square."""
 
-@lru_cache(maxsize=32)
-def _taps(
-    length: int, size: int
-) -> tuple[int, slice, NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]:
-    """Block length, the pixels that blocks cover, and each output's two blocks and their mix."""
+CHUNK = 64
+"""How many bytes of a row the kernel reads at once. Shorter rows are padded."""
+
+
+@dataclass(frozen=True)
+class Taps:
+    """One axis. Block j is the sum of `block` pixels from `start + block * j`, and there are `blocks`.
+
+    Output i is block `before[i]` times `shares[0, i]`, plus block `after[i]` times `shares[1, i]`.
+    """
+
+    block: int
+    start: int
+    blocks: int
+    before: NDArray[np.int32]
+    after: NDArray[np.int32]
+    shares: NDArray[np.float32]
+
+    @cached_property
+    def table(self) -> bytes:
+        """As the kernel reads it."""
+        head = np.array([len(self.before), self.block, self.blocks, self.start], np.int64)
+        first, second = self.shares.view(np.int32)
+        return head.tobytes() + np.stack([self.before, first, self.after, second], 1).tobytes()
+
+
+@lru_cache(maxsize=2048)  # a detector's boxes come in many sizes
+def taps(length: int, size: int) -> Taps:
     block = max(length // size, 1)
     blocks = length // block
     start = (length - blocks * block) // 2
     centres = ((np.arange(size) + 0.5) * (length / size) - start) / block - 0.5
     centres = centres.clip(0, blocks - 1)
-    before = centres.astype(np.intp)
-    after = np.minimum(before + 1, blocks - 1)
+    before = centres.astype(np.int32)
     mix = (centres - before).astype(np.float32)
-    return block, slice(start, start + blocks * block), before, after, mix[:, None, None]
+    shares = np.stack([1 - mix, mix]) / np.float32(block)
+    return Taps(block, start, blocks, before, np.minimum(before + 1, blocks - 1), shares)
 
 
-def resample_rows(pixels: NDArray[np.uint8] | NDArray[np.float32], size: int) -> NDArray[np.float32]:
-    """[rows, columns, channels] -> float32 [size, columns, channels]."""
-    block, covered, before, after, mix = _taps(len(pixels), size)
-    rows = pixels
-    if block > 1:
-        # Summing a large frame in 16 bits is several times faster than in floats.
-        exact = np.uint16 if pixels.dtype == np.uint8 and block <= 257 else np.float32
-        rows = pixels[covered].reshape(-1, block, *pixels.shape[1:]).sum(1, dtype=exact)
-    out: NDArray[Any] = rows[before] * ((1 - mix) / np.float32(block))
-    if mix.any():
-        out += rows[after] * (mix / np.float32(block))
-    return out
+def _taps(
+    length: int, size: int
+) -> tuple[int, slice, NDArray[np.int32], NDArray[np.int32], NDArray[np.float32]]:
+    axis = taps(length, size)
+    covered = slice(axis.start, axis.start + axis.blocks * axis.block)
+    return axis.block, covered, axis.before, axis.after, axis.shares[1, :, None, None] * axis.block
 
 
 def weights(length: int, size: int) -> NDArray[np.float32]:
-    """[size, length]: `resample_rows` as a matrix."""
-    block, covered, before, after, mix = _taps(length, size)
-    matrix = np.zeros((size, length), np.float32)
-    for blocks, share in ((before, 1 - mix), (after, mix)):
-        pixels = covered.start + block * blocks[:, None] + np.arange(block)
-        matrix[np.arange(size)[:, None], pixels] += share[:, 0] / block
+    """[size, length]: one axis as a matrix."""
+    axis, matrix = taps(length, size), np.zeros((size, length), np.float32)
+    for blocks, shares in zip((axis.before, axis.after), axis.shares, strict=True):
+        pixels = axis.start + axis.block * blocks[:, None] + np.arange(axis.block)
+        matrix[np.arange(size)[:, None], pixels] += shares[:, None]
     return matrix
 
 
-def _turn(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Swap rows and columns, moving each pixel as one item."""
-    rows, columns, channels = pixels.shape
-    items = np.ascontiguousarray(pixels).view(f"V{4 * channels}")[..., 0]
-    return np.ascontiguousarray(items.T).view(np.float32).reshape(columns, rows, channels)
+@cache
+def compiled() -> list[Callable[..., None]]:
+    """The kernels. Compiling takes some tens of milliseconds, which `load` spends so that no frame does."""
+    from . import jit, kernels
+
+    return jit.compile_kernels(kernels.resample, kernels.widen)
 
 
-def resample(pixels: NDArray[np.uint8], size: int | tuple[int, int]) -> NDArray[np.float32]:
-    """[H, W, C] -> float32 [height, width, C], not yet rounded."""
-    height, width = size if isinstance(size, tuple) else (size, size)
-    return _turn(resample_rows(_turn(resample_rows(pixels, height)), width))
+def _address(own: NDArray[Any]) -> int:
+    """Three times as quick as `own.ctypes.data`, for a writable and contiguous array."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(own))  # pyright: ignore[reportArgumentType]
 
 
-def resize(pixels: NDArray[np.uint8], size: int | tuple[int, int]) -> NDArray[np.uint8]:
-    """uint8 [H, W, C] to `size`: (height, width), or a square's side. One of that size is returned as it is."""
-    if pixels.shape[:2] == (size if isinstance(size, tuple) else (size, size)):
+def _blank(size: tuple[int, int], channels: int) -> Pixels:
+    """The kernel writes each pixel as four bytes, so the last one needs room."""
+    return np.ndarray((*size, channels), np.uint8, np.empty(math.prod(size) * channels + 3, np.uint8))
+
+
+def _run(
+    pixels: Pixels, out: Pixels, keep: int, swap: bool, colours: bytes | None = None, totals: int = 0
+) -> None:
+    height, width, channels = pixels.shape
+    if pixels.dtype != np.uint8 or not 0 < channels <= 4 or not pixels.size or not out.size:
+        raise ValueError(f"cannot resize {pixels.dtype} {pixels.shape} to {out.shape}")
+    pitch, step, channel_step = pixels.strides
+    length = (width - 1) * step + channels
+    if not channels <= step <= 4 or (channels > 1 and channel_step != 1) or length < CHUNK:
+        pitch = length = max(width * channels, CHUNK)
+        compact = np.zeros((height, length), np.uint8)
+        compact[:, : width * channels].reshape(pixels.shape)[...] = pixels
+        pixels, step = compact, channels
+    line = (length // CHUNK + 2) * CHUNK
+    scratch = np.zeros(20 + 4 * line, np.float32)
+    tables = taps(height, out.shape[0]).table, taps(width, out.shape[1]).table
+    source = pixels.ctypes.data, pitch, step, length
+    target = _address(out), out.shape[2], keep, swap, colours, totals
+    compiled()[0](*source, *tables, _address(scratch), 4 * line, *target)
+
+
+def _pair(size: Size) -> tuple[int, int]:
+    return size if isinstance(size, tuple) else (size, size)
+
+
+def resize(pixels: Pixels, size: Size) -> Pixels:
+    """uint8 [H, W, C] to `size`, for up to four channels. A picture of that size is returned as it is."""
+    if pixels.shape[:2] == _pair(size):
         return pixels
-    resized = resample(pixels, size)
-    return np.rint(resized, out=resized).astype(np.uint8)
+    out = _blank(_pair(size), pixels.shape[2])
+    _run(pixels, out, 0xFFFFFFFF, False)
+    return out
+
+
+def resize_rgb(pixels: Pixels, shape: tuple[int, int, int], bgr: bool) -> Pixels:
+    """[H, W, 3 or 4] -> a new RGB frame of `shape`. A fourth channel is ignored, and comes out zero."""
+    if pixels.shape == (*shape[:2], 3) and not bgr and pixels.flags.c_contiguous and pixels.size >= CHUNK:
+        if shape[2] == 3:
+            return pixels.copy()
+        out = np.empty(shape, np.uint8)
+        compiled()[1](pixels.ctypes.data, shape[0] * shape[1], _address(out))
+        return out
+    if pixels.strides[2] == -1:  # `frame[..., ::-1]`, the usual way to turn OpenCV's frames into RGB
+        pixels, bgr = pixels[..., 2::-1], not bgr
+    out = _blank(shape[:2], shape[2])
+    _run(pixels, out, 0x00FFFFFF, bgr)
+    return out
+
+
+def blend(planes: Sequence[tuple[Pixels, NDArray[np.float32]]], shape: tuple[int, int, int]) -> Pixels:
+    """A new frame of `shape`: the sum of resized planes, each through its `colour_table`."""
+    out, totals = _blank(shape[:2], shape[2]), np.zeros((*shape[:2], 4), np.float32)
+    for samples, colours in planes:
+        _run(samples, out, 0, False, colours.tobytes(), _address(totals))
+    return out
+
+
+def colour_table(
+    colours: NDArray[np.float32], offset: NDArray[np.float32] | float = 0
+) -> NDArray[np.float32]:
+    """`sample @ colours + offset`, as the kernel reads it."""
+    table = np.zeros((5, 4), np.float32)
+    table[: len(colours), : colours.shape[1]] = colours
+    table[4, : colours.shape[1]] = offset
+    return table

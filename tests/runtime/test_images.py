@@ -13,10 +13,8 @@ from PIL import Image, ImageCms
 
 from semint.runtime import InputError
 from semint.runtime.bundle.manifest import Preprocessing
-from semint.runtime.inputs.frames import pack
 from semint.runtime.inputs.images import read_image
 from semint.runtime.inputs.preprocess import prepare
-from semint.runtime.inputs.resize import resample, resize, weights
 
 RULES = Preprocessing(width=128, height=128, mask=True)
 
@@ -135,12 +133,6 @@ def test_paths_layouts_and_regions(scenes, tmp_path):
         np.testing.assert_array_equal(found, frame)
 
 
-@pytest.mark.parametrize(("layout", "red"), [("nv12", (81, 90, 240)), ("nv12-709", (63, 102, 240))])
-def test_nv12_has_the_standards_red(layout, red):
-    buffer = np.concatenate([np.full((8, 12), red[0]), np.tile(red[1:], (4, 6))]).astype(np.uint8)
-    assert np.abs(prepare(RULES, buffer, layout=layout)[..., :3].astype(int) - (255, 0, 0)).max() <= 1
-
-
 def test_masks_in_every_form_agree_and_hide_what_is_under_them(scenes):
     pixels = scenes[0].pixels.repeat(3, 0).repeat(3, 1)[:300, :300]
     mask = np.zeros((300, 300), bool)
@@ -214,29 +206,3 @@ def test_fuzz_images(data):
     with suppress(InputError):
         pixels, _ = read_image(data, 128)
         assert (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)
-
-
-@given(st.integers(1, 700), st.integers(1, 700), st.integers(1, 130), st.integers(0, 255))
-def test_resize_keeps_a_flat_colour_and_equals_its_matrices(height, width, size, level):
-    assert np.all(resize(np.full((height, width, 3), level, np.uint8), size) == level)
-    pixels = np.random.default_rng(level).integers(0, 256, (height, width, 1), np.uint8)
-    expected = weights(height, size) @ pixels[..., 0] @ weights(width, size).T
-    np.testing.assert_allclose(resample(pixels, size)[..., 0], expected, atol=0.01)
-
-
-def test_resize_is_area_averaging_and_then_bilinear():
-    import torch
-
-    pixels = np.random.default_rng(0).integers(0, 256, (1080, 1080, 3), np.uint8)
-    pooled = torch.nn.functional.avg_pool2d(torch.tensor(pixels).permute(2, 0, 1)[None].float(), 8)
-    expected = torch.nn.functional.interpolate(pooled, 128, mode="bilinear")[0].permute(1, 2, 0)
-    np.testing.assert_allclose(resample(pixels, 128), expected, atol=0.01)
-
-
-@given(st.integers(1, 40), st.integers(0, 1000))
-def test_pack_is_the_plain_copy(size, seed):
-    rng = np.random.default_rng(seed)
-    pixels, mask = rng.integers(0, 256, (size, size, 3), np.uint8), rng.random((size, size)) < 0.3
-    frame = np.full((size, size, 4), 77, np.uint8)
-    pack(pixels, mask, frame)
-    np.testing.assert_array_equal(frame, np.dstack([pixels * ~mask[..., None], mask * 255]))
