@@ -1,36 +1,80 @@
 """Build TensorRT plans on the machine that will run them, and calibrate the bundle's promise on them."""
 
+import logging
 from collections.abc import Sequence
 
 from ..runtime.backends.engines import Engine, matching
 from ..runtime.backends.gpu import ingest
 from ..runtime.bundle.folder import Bundle, Location, content_name
-from ..runtime.bundle.graphs import BATCH, INGEST, INPUT, Graph, Profile, Role
+from ..runtime.bundle.graphs import BATCHES, INPUT, Graph, Profile, Role
 from ..runtime.bundle.manifest import Plan
 from ..runtime.drawing.painter import generator_engine
-from ..runtime.errors import BundleError
+from ..runtime.errors import BundleError, EngineError
 from ..runtime.progress import track
 from .procedure import ROWS, calibrate_engines, rewrite
 from .request import Request
 
+log = logging.getLogger(__name__)
 
-def wanted_plans(
-    bundle: Bundle, encoders: Sequence[Engine], generators: Sequence[Engine]
-) -> dict[str, list[Profile]]:
-    """Each graph to build, with its profiles. An encoder has one for single frames and one for batches."""
-    exact = Engine("tensorrt", "fp32")
-    parts: list[tuple[Role, Engine]] = [("sampler", exact), ("head", exact), ("generator", exact)]
-    parts.extend(("generator", engine) for engine in generators)
-    parts.extend(("encoder", engine) for engine in (*encoders, exact))  # widths are compared with fp32's
-    plans = {INGEST: [ingest.profile(bundle.manifest.preprocessing)]}
+_EXACT = Engine("tensorrt", "fp32")
+
+
+def wanted_plans(bundle: Bundle, encoders: Sequence[Engine]) -> dict[str, list[Profile]]:
+    """Each graph to build, with its profiles. The encoders and the ingest graph have one for each batch size."""
+    manifest = bundle.manifest
+    # Widths are compared with fp32's, and rows are generated in fp32.
+    parts: list[tuple[Role, Engine]] = [("encoder", engine) for engine in (*encoders, _EXACT)]
+    if manifest.generator is not None:
+        parts += [("sampler", _EXACT), ("head", _EXACT), ("generator", _EXACT)]
+        parts += [("generator", generator_engine(bundle, engine)) for engine in encoders]
+    plans = {ingest.GRAPH.name: [ingest.profile(manifest.preprocessing, batch) for batch in BATCHES]}
     for role, engine in parts:
-        graphs = [
-            Graph.of(bundle.manifest, role, engine.backend, engine.precision, batch) for batch in (1, BATCH)
+        shapes = [
+            Graph.of(manifest, role, engine.backend, engine.precision, batch).input_shape
+            for batch in (BATCHES if role == "encoder" else (1,))
         ]
-        plans[engine.file(role)] = [
-            {INPUT: (g.input_shape, g.input_shape, g.input_shape)} for g in graphs[: 1 + (role == "encoder")]
-        ]
+        if engine.file(role) in manifest.files:
+            plans[engine.file(role)] = [{INPUT: (shape, shape, shape)} for shape in shapes]
     return plans
+
+
+def _with_plans(bundle: Bundle, engines: Sequence[Engine], optional: bool) -> tuple[Bundle, list[Engine]]:
+    """The bundle with plans, staged, and the engines that have one.
+
+    If they are `optional`, an encoder of low precision that this TensorRT cannot build is left out.
+    """
+    from ..runtime.backends.gpu import cudart, plans
+
+    wanted, kept = wanted_plans(bundle, engines), list(engines)
+    spare = {engine.file("encoder"): engine for engine in engines if optional and engine != _EXACT}
+    files, records = {}, []
+    for graph, profiles in track(wanted.items(), "Building plans", len(wanted)):
+        try:
+            plan = plans.build_plan(graph, plans.read_graph(bundle, graph), profiles)
+        except EngineError as error:
+            if graph not in spare:
+                raise
+            log.warning(
+                "Going on without %s, which %s cannot build (%s)", spare[graph], plans.version(), error
+            )
+            kept.remove(spare[graph])
+            continue
+        if not records:
+            plans.check_loadable(plan)
+        name = content_name(graph.removesuffix(".onnx"), plan, ".plan")
+        files[name] = plan
+        records.append(
+            Plan(
+                file=name,
+                graph=graph,
+                graph_sha256=plans.graph_hash(bundle, graph),
+                tensorrt=plans.version(),
+                gpu=cudart.gpu_name(),
+                profiles=tuple(profiles),
+                flags=plans.FLAGS,
+            )
+        )
+    return bundle.staged(files, plans=tuple(records)), kept
 
 
 def build(
@@ -44,7 +88,8 @@ def build(
 ) -> Bundle:
     """Write a copy of `bundle` to `out`, with calibrated plans for this GPU in place of any that it had.
 
-    `auto` builds every precision that the bundle has a graph for. `out` may be the bundle itself.
+    `auto` builds every precision that the bundle has a graph for and that this TensorRT can build. `out` may
+    be the bundle itself.
     """
     opened = Bundle.open(bundle).without_plans()
     opened.check()
@@ -57,28 +102,9 @@ def build(
         raise BundleError(f"the bundle has no {precision} graph: export it again with that precision")
     engines[0].describe()
     request = Request.of(opened.manifest, data, n, seed, {})
-    wanted = wanted_plans(opened, engines, [generator_engine(opened, engine) for engine in engines])
 
     def deploy(target: Bundle) -> Bundle:
-        from ..runtime.backends.gpu import cudart, plans
-
-        files, records = {}, []
-        for graph, profiles in track(wanted.items(), "Building plans", len(wanted)):
-            plan = plans.build_plan(graph, target.read(graph), profiles)
-            name = content_name(graph.removesuffix(".onnx"), plan, ".plan")
-            files[name] = plan
-            records.append(
-                Plan(
-                    file=name,
-                    graph=graph,
-                    graph_sha256=target.manifest.files[graph].sha256,
-                    tensorrt=plans.version(),
-                    gpu=cudart.gpu_name(),
-                    profiles=tuple(profiles),
-                    flags=plans.FLAGS,
-                )
-            )
         # The manifest on disk changes only once the plans are calibrated.
-        return calibrate_engines(target.staged(files, plans=tuple(records)), engines, request)
+        return calibrate_engines(*_with_plans(target, engines, precision == "auto"), request)
 
     return rewrite(opened, out, deploy)

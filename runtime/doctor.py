@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from .backends import package_clash
 from .backends.engines import ENGINES, Engine
 from .bundle.folder import Bundle
+from .bundle.graphs import INPUT, Graph
 from .errors import EngineError
 from .guarantee.calibrated import Calibrated
 
@@ -17,9 +18,24 @@ class Finding:
     detail: str
 
 
+def _try_plan(engine: Engine, bundle: Bundle) -> None:
+    from .backends.gpu import plans
+
+    graph = Graph.of(bundle.manifest, "encoder", engine.backend, engine.precision)
+    plans.check_loadable(
+        plans.build_plan(
+            graph.file,
+            bundle.read(graph.file),
+            [{INPUT: (graph.input_shape, graph.input_shape, graph.input_shape)}],
+            quick=True,
+        )
+    )
+
+
 def _try(engine: Engine, bundle: Bundle) -> str:
     detail = engine.describe()
     if engine.backend == "tensorrt":
+        _try_plan(engine, bundle)
         return f"{detail}; a bundle needs `semint build` first"
     with closing(engine.open(bundle, "encoder")) as runner:
         entry = engine.calibration(bundle.manifest)

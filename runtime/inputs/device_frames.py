@@ -1,19 +1,56 @@
-"""Frames that are already in GPU memory, described by the CUDA array interface or by DLPack."""
+"""Frames for the GPU to crop and resize: host arrays, and those that DLPack or the CUDA array interface describe."""
 
 import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import InputError
-from .images import check_layout
+from .frames import Pixels, Region
+from .images import ImageLike, check_layout
+from .layouts import Layout, describe, is_yuv
 
 LEGACY_STREAM = 1
 """How both protocols, and CUDA itself, name the default stream."""
 
-_DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
+DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f"}
+
+
+@runtime_checkable
+class FrameRunner(Protocol):
+    """An encoder that crops and resizes frames itself, and that can run while the host does other work."""
+
+    def takes(self, image: Any, layout: Layout) -> bool:
+        """Whether `image` is on the GPU, or is a host array large enough to be worth resizing there."""
+        ...
+
+    def run_frame(
+        self,
+        image: Any,
+        mask: ImageLike | None,
+        layout: Layout,
+        regions: Sequence[Region | None] | NDArray[Any],
+        stream: int | None = None,
+    ) -> tuple[NDArray[Any], Pixels | None]:
+        """The encoder's outputs and its input frames for one region or more, in new memory.
+
+        The frames are None for a GPU frame without a mask, whose pixels never reach the host.
+        """
+        ...
+
+    def warm(self, shape: tuple[int, ...], layout: Layout) -> None:
+        """Compile now for arrays of this shape, and for all smaller ones."""
+        ...
+
+    def start(self) -> None:
+        """The first half of `run`. The input must stay unchanged until `wait` returns."""
+        ...
+
+    def wait(self) -> NDArray[Any]: ...
 
 
 class _DLTensor(ctypes.Structure):
@@ -34,22 +71,23 @@ class _DLTensor(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class DeviceFrame:
+class RawFrame:
     """uint8 [rows, columns, channels] at `pointer`, with rows `pitch` bytes apart.
 
-    It is ready once the work queued on `stream` is done, and valid while `owner` is alive.
+    It is valid while `owner` is alive, and ready once the work queued on `stream` is done. A frame in host
+    memory has no stream.
     """
 
     pointer: int
     shape: tuple[int, int, int]
     pitch: int
-    stream: int
+    stream: int | None
     owner: object
 
 
 def is_on_device(image: Any) -> bool:
     if hasattr(image, "__dlpack_device__"):
-        return image.__dlpack_device__()[0] in _DLPACK_CUDA
+        return image.__dlpack_device__()[0] in (DLPACK_CUDA, _DLPACK_MANAGED)
     return hasattr(image, "__cuda_array_interface__")
 
 
@@ -70,23 +108,52 @@ def _from_dlpack(image: Any, stream: int) -> tuple[dict[str, Any], object]:
     }, capsule
 
 
-def describe_frame(image: Any, stream: int | None) -> DeviceFrame:
-    """`stream` is the one that will read the frame, if the caller chose one."""
-    if hasattr(image, "__dlpack__"):  # preferred: PyTorch's array interface does not name its stream
-        interface, owner = _from_dlpack(image, stream or LEGACY_STREAM)
-    else:
-        interface, owner = image.__cuda_array_interface__, image
-    shape = tuple(interface["shape"])
-    check_layout(shape, np.dtype(interface["typestr"]))
-    rows, columns, channels = (*shape, 1)[:3]
-    pitch, step, channel_step = (*(interface.get("strides") or (columns * channels, channels)), 1)[:3]
+def _pitch(shape: tuple[int, int, int], strides: Sequence[int] | None, layout: Layout) -> int | None:
+    """The bytes from one row to the next, or None if the rows cannot be copied as they lie."""
+    rows, columns, channels = shape
+    row = columns * channels
+    pitch, step, channel_step = (*(strides or (row, channels)), 1)[:3]
     if rows == 1:
-        pitch = columns * channels
-    if (
-        (columns > 1 and step != channels)
-        or (channels > 1 and channel_step != 1)
-        or pitch < columns * channels
-    ):
-        raise InputError("a GPU frame may have padded rows, but each row must be contiguous: make it so")
-    producer = interface.get("stream") or stream or LEGACY_STREAM
-    return DeviceFrame(interface["data"][0], (rows, columns, channels), pitch, producer, owner)
+        pitch = row
+    if (columns > 1 and step != channels) or (channels > 1 and channel_step != 1) or pitch < row:
+        return None
+    # I420 has two rows of chroma in each row of its buffer.
+    return None if pitch > row and layout.startswith("i420") else pitch
+
+
+def _rows_columns_channels(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    return shape[0], shape[1], shape[2] if len(shape) == 3 else 1
+
+
+def has_plain_rows(image: NDArray[Any], layout: Layout) -> bool:
+    """Whether a host array can be uploaded as it lies."""
+    return (
+        image.dtype == np.uint8
+        and image.ndim in (2, 3)
+        and (is_yuv(layout) or image.shape[2:] in ((), (1,), (3,), (4,)))
+        and _pitch(_rows_columns_channels(image.shape), image.strides, layout) is not None
+    )
+
+
+def describe_frame(image: Any, layout: Layout, stream: int | None) -> RawFrame:
+    """`stream` is the one on which the frame is ready, if the caller named one."""
+    producer = None
+    if isinstance(image, np.ndarray):
+        interface, owner = image.__array_interface__, image
+    else:
+        if hasattr(image, "__dlpack__"):  # preferred: PyTorch's array interface does not name its stream
+            interface, owner = _from_dlpack(image, stream or LEGACY_STREAM)
+        else:
+            interface, owner = image.__cuda_array_interface__, image
+        producer = interface.get("stream") or stream or LEGACY_STREAM
+    shape = tuple(interface["shape"])
+    if is_yuv(layout):
+        describe(layout, shape)
+    check_layout(shape[:2] if is_yuv(layout) else shape, np.dtype(interface["typestr"]))
+    shape = _rows_columns_channels(shape)
+    pitch = _pitch(shape, interface.get("strides"), layout)
+    if pitch is None:
+        raise InputError(
+            "each row of a GPU frame must be contiguous, and in I420 the whole frame must be: make it so"
+        )
+    return RawFrame(interface["data"][0], shape, pitch, producer, owner)

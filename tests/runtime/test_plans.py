@@ -7,16 +7,17 @@ pytest.importorskip("tensorrt_rtx")
 from semint.benchmarks import random_bundle
 from semint.calibration.deploy import wanted_plans
 from semint.runtime import EngineError
-from semint.runtime.backends.engines import Engine, matching
-from semint.runtime.backends.gpu.plans import build_plan
+from semint.runtime.backends.engines import matching
+from semint.runtime.backends.gpu.plans import build_plan, read_graph
 from semint.runtime.bundle.folder import Bundle
 
 
 def build_all(bundle):
-    wanted = wanted_plans(bundle, matching("tensorrt"), [Engine("tensorrt", "fp16")])
+    wanted = wanted_plans(bundle, matching("tensorrt"))
+    wanted["generator.fp16.onnx"] = wanted["generator.fp32.onnx"]  # wanted only where there is a GPU
     assert len(wanted) == 8
     for graph, profiles in wanted.items():
-        assert len(build_plan(graph, bundle.read(graph), profiles)) > 1000, graph
+        assert len(build_plan(graph, read_graph(bundle, graph), profiles)) > 1000, graph
 
 
 def test_road_builds_in_every_precision():

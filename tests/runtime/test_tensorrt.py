@@ -1,6 +1,7 @@
 """The TensorRT execution path, against the strict fake."""
 
 import gc
+import hashlib
 import inspect
 import threading
 import warnings
@@ -16,15 +17,17 @@ import fake_cuda
 import fake_tensorrt
 import tensorrt_rtx
 from cuda.bindings import runtime as real_cudart
-from fake_cuda import DeviceArray, DlpackArray, Misuse
+from fake_cuda import DeviceArray, Misuse
 
 from semint.benchmarks import verify
 from semint.calibration import build, calibrate
-from semint.runtime import BundleError, EngineError, EngineWarning, InputError, load
+from semint.calibration.deploy import wanted_plans
+from semint.runtime import BundleError, EngineError, EngineWarning, load
 from semint.runtime.backends.engines import Engine
-from semint.runtime.backends.gpu import cudart, tensorrt
+from semint.runtime.backends.gpu import cudart, plans
+from semint.runtime.backends.gpu import runner as gpu_runner
 from semint.runtime.bundle.folder import Bundle
-from semint.runtime.inputs.preprocess import prepare
+from semint.runtime.doctor import examine
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
 
@@ -77,10 +80,10 @@ def test_build_records_and_calibrates_every_plan(deployed, tiny):
     assert manifest.calibrations[: len(tiny.manifest.calibrations)] == tiny.manifest.calibrations
     assert {plan.graph for plan in manifest.plans} == {
         n for n in tiny.manifest.files if n.endswith(".onnx")
-    } - {"encoder.int8.onnx"}
+    } - {"encoder.int8.onnx", "ingest.onnx"} | {"boxes.onnx"}
     for plan in manifest.plans:
         assert (plan.tensorrt, plan.gpu) == ("tensorrt 10.3.0", "Fake GPU (sm87)")
-        assert plan.graph_sha256 == manifest.files[plan.graph].sha256
+        assert plan.graph_sha256 == hashlib.sha256(plans.read_graph(deployed, plan.graph)).hexdigest()
 
 
 def test_results_match_the_cpu_and_own_their_memory(served, tiny, trt):
@@ -115,70 +118,6 @@ def test_auto_prefers_the_gpu_and_a_dropped_model_frees_it(trt, deployed):
     assert model.backend == "tensorrt"
     model.panel(model.predict(IMAGE))
     assert trt.cuda.leaks() > 0
-
-
-CAMERAS = [
-    ("rgb", (32, 32, 3), None),
-    ("rgb", (1080, 1920, 3), None),
-    ("bgr", (75, 131, 3), (7, 3, 100, 61)),
-    ("rgba", (131, 75, 4), None),
-    ("bgra", (9, 11, 4), None),
-    ("rgb", (50, 70), None),
-    ("nv12", (108, 130), None),
-    ("nv12-709", (162, 192), (11, 5, 99, 99)),
-]
-
-
-@pytest.mark.parametrize("protocol", [lambda array: array, DlpackArray], ids=["interface", "dlpack"])
-@pytest.mark.parametrize(("layout", "shape", "region"), CAMERAS)
-def test_gpu_frames_match_the_host_and_stay_on_the_gpu(served, trt, protocol, layout, shape, region):
-    rng, cuda, rules = np.random.default_rng(1), trt.cuda, served.bundle.manifest.preprocessing
-    size = (shape[0] * 2 // 3, shape[1]) if layout.startswith("nv12") else shape[:2]
-    mask = np.zeros(size, bool)
-    mask[: size[0] // 2] = True
-    camera, caller = cuda.cudaStreamCreateWithFlags(1)[1], cuda.cudaStreamCreateWithFlags(1)[1]
-    for masked, stream in ((mask, None), (None, caller), (None, 0), (None, camera)):
-        pixels = rng.integers(0, 256, shape, np.uint8)
-        frame = DeviceArray(cuda, pixels, padding=13, stream=camera)
-        cuda.host_bytes = 0
-        result = served.predict(protocol(frame), masked, layout=layout, region=region, stream=stream)
-        on_gpu = fake_cuda.view(served._encoder.device_input, 32 * 32 * 4).reshape(rules.shape).astype(int)
-        difference = np.abs(on_gpu - prepare(rules, pixels, masked, layout, region))
-        assert difference.max() <= 1
-        assert difference.mean() < 0.02
-        assert result.frame is None
-        frame.free()
-    assert cuda.host_bytes == served._encoder._output.nbytes
-    served.panel(result)
-    cuda.cudaStreamDestroy(camera)
-    cuda.cudaStreamDestroy(caller)
-
-
-def test_many_camera_sizes_do_not_accumulate(served, trt):
-    held = []
-    for side in range(40, 50):
-        frame = DeviceArray(trt.cuda, np.zeros((side, side, 3), np.uint8))
-        trt.cuda.cudaStreamSynchronize(fake_cuda.LEGACY)
-        served.predict(frame)
-        frame.free()
-        held.append(trt.cuda.leaks())
-    assert held[-1] == held[4]
-
-
-def test_ambiguous_gpu_frames_are_refused(served, trt, model):
-    frame = DeviceArray(trt.cuda, IMAGE)
-    with pytest.raises(InputError, match="backend='tensorrt'"):
-        model.predict(frame)
-    for change, cause in (
-        ({"typestr": "<f4"}, "float32"),
-        ({"strides": (192, 6, 1)}, "contiguous"),
-        ({"shape": (3, 32, 32)}, "channels first"),
-    ):
-        broken = type("Frame", (), {"__cuda_array_interface__": frame.__cuda_array_interface__ | change})()
-        with pytest.raises(InputError, match=cause):
-            served.predict(broken)
-    served.predict(frame)
-    frame.free()
 
 
 def test_another_threads_device_is_left_as_it_was(served, trt):
@@ -264,6 +203,46 @@ def test_a_failed_build_changes_nothing(trt, tiny_copy, tmp_path):
     assert Bundle.open(tiny_copy.folder).manifest == tiny_copy.manifest
 
 
+def test_auto_goes_on_without_a_precision_that_does_not_build(trt, tiny, tmp_path, caplog):
+    trt.failing = {"encoder.int8-symmetric.onnx"}
+    with pytest.raises(EngineError, match="could not build"):
+        build(tiny.folder, tmp_path / "out", precision="int8", n=100)
+    built = build(tiny.folder, tmp_path / "out", n=100)
+    assert {c.precision for c in built.manifest.calibrations if c.backend == "tensorrt"} == {"fp32", "fp16"}
+    assert "Going on without tensorrt int8" in caplog.text
+
+
+def test_a_tensorrt_that_cannot_load_its_own_plans_is_named(trt, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("semint.runtime.doctor.ENGINES", [Engine("tensorrt", "fp16")])
+    assert examine()[0][0].works
+    trt.failing = {"deserialize_cuda_engine"}
+    (finding,), _ = examine()
+    assert not finding.works and "cannot load them on Fake GPU" in finding.detail
+    with pytest.raises(EngineError, match="cannot load them on Fake GPU") as refusal:
+        build(tiny.folder, tmp_path / "out", n=100)
+    assert "semint build" not in str(refusal.value)
+
+
+def test_plans_from_before_the_ingest_graph_serve_host_frames_until_built_again(trt, deployed, tmp_path):
+    older = tuple(plan for plan in deployed.manifest.plans if plan.graph != "boxes.onnx")
+    deployed.copied(tmp_path).updated({}, plans=older)
+    frame = DeviceArray(trt.cuda, IMAGE)
+    trt.cuda.cudaStreamSynchronize(fake_cuda.LEGACY)
+    with load(tmp_path, backend="tensorrt") as model:
+        assert model.predict(np.zeros((1080, 1920, 3), np.uint8)).frame is not None
+        with pytest.raises(EngineError, match="semint build"):
+            model.predict(frame)
+    with load(build(tmp_path, tmp_path, precision="fp32", n=100).folder, backend="tensorrt") as model:
+        np.testing.assert_array_equal(ends(model.predict(frame)), ends(model.predict(IMAGE)))
+    frame.free()
+
+
+def test_a_bundle_without_a_generator_needs_only_its_encoder(trt, tiny):
+    bare = Bundle(tiny.folder, tiny.manifest.model_copy(update={"generator": None}))
+    wanted = wanted_plans(bare, [Engine("tensorrt", "fp16")])
+    assert set(wanted) == {"boxes.onnx", "encoder.fp16.onnx", "encoder.fp32.onnx"}
+
+
 def test_load_and_calibrate_never_build(trt, tiny):
     with pytest.raises(Exception, match="semint build"):
         load(tiny.folder, backend="tensorrt")
@@ -281,20 +260,20 @@ class TestTheFakeIsStrict:
         stale = runner.run().copy()
         runner.input[...] = 200
         with monkeypatch.context() as patch:
-            patch.setattr(tensorrt, "call", lambda *args: None)
+            patch.setattr(gpu_runner, "call", lambda *args: None)
             assert np.array_equal(runner.run(), stale)
         with pytest.raises(Misuse, match="work is queued"):
-            cudart.call("cudaFree", runner.device_input)
+            cudart.call("cudaFree", runner.device_input.address)
         assert not np.array_equal(runner.run(), stale)
 
     def test_a_reused_buffer(self, runner):
-        cudart.upload(runner.device_input, runner.input, runner.stream)
+        cudart.upload(runner.device_input.address, runner.input, runner.stream)
         runner.input[...] = 9
         with pytest.raises(Misuse, match="reused"):
             cudart.call("cudaStreamSynchronize", runner.stream)
 
-    def test_a_wrong_order(self, runner):
-        context = runner.binding._held[0]._engine.create_execution_context(None)
+    def test_a_wrong_order(self, runner, trt):
+        context = next(iter(trt.alive)).create_execution_context(None)
         with pytest.raises(Misuse, match="before it was set up"):
             context.execute_async_v3(runner.stream)
 

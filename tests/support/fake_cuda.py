@@ -49,13 +49,14 @@ class Cudart:
         "cudaMemcpyKind", "cudaMemcpyHostToDevice cudaMemcpyDeviceToHost cudaMemcpyDeviceToDevice"
     )
     cudaStreamCaptureMode = enum.Enum("cudaStreamCaptureMode", "cudaStreamCaptureModeThreadLocal")
+    cudaMemoryType = enum.Enum("cudaMemoryType", "cudaMemoryTypeDevice")
     cudaStreamNonBlocking, cudaEventDisableTiming, cudaHostAllocDefault = 1, 2, 0
 
     def __init__(self):
         self.name, self.calls, self.failing, self.host_bytes = b"Fake GPU", [], set(), 0
         self.device, self.pinned, self.freed = {}, {}, []
         self.streams, self.events, self.graphs, self.executables = {LEGACY: []}, {}, {}, {}
-        self.capturing, self.spoilt = None, False
+        self.capturing, self.spoilt, self.elsewhere = None, False, set()
         self.handles, self.thread = itertools.count(100), threading.local()
 
     def leaks(self):
@@ -119,6 +120,12 @@ class Cudart:
     @status
     def cudaGetDeviceProperties(self, device):
         return SimpleNamespace(name=self.name, major=8, minor=7)
+
+    @status
+    def cudaPointerGetAttributes(self, address):
+        """Addresses in `elsewhere` are on the second GPU."""
+        kind = self.cudaMemoryType.cudaMemoryTypeDevice
+        return SimpleNamespace(type=kind, device=int(address in self.elsewhere))
 
     @status
     def cudaMalloc(self, size):
@@ -192,14 +199,20 @@ class Cudart:
 
     @status
     def cudaMemcpy2DAsync(self, target, target_pitch, source, source_pitch, width, height, kind, stream):
-        require(kind is self.cudaMemcpyKind.cudaMemcpyDeviceToDevice, "frames must stay on the device")
+        require(kind is not self.cudaMemcpyKind.cudaMemcpyDeviceToHost, "frames never go back to the host")
         require(width <= min(target_pitch, source_pitch), "a row is wider than its pitch")
+        uploading = kind is self.cudaMemcpyKind.cudaMemcpyHostToDevice
 
-        def rows(address, pitch):
-            flat = self.check_device(address, pitch * (height - 1) + width)
+        def rows(address, pitch, memory):
+            flat = memory(address, pitch * (height - 1) + width)
             return np.lib.stride_tricks.as_strided(flat, (height, width), (pitch, 1))
 
-        self.submit(stream, lambda: np.copyto(rows(target, target_pitch), rows(source, source_pitch)))
+        def work():
+            found = rows(source, source_pitch, view if uploading else self.check_device)
+            np.copyto(rows(target, target_pitch, self.check_device), found)
+            self.host_bytes += found.size * uploading
+
+        self.submit(stream, work)
 
     @status
     def cudaStreamBeginCapture(self, stream, mode):
@@ -255,7 +268,7 @@ class DlpackArray:
         self._array = array
 
     def __dlpack_device__(self):
-        return 2, 0
+        return 2, int(self._array.host.ctypes.data in self._array._cuda.elsewhere)
 
     def __dlpack__(self, *, stream):
         require(stream not in (None, 0), "DLPack forbids the ambiguous stream 0")

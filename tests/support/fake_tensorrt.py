@@ -9,6 +9,8 @@ import numpy as np
 import onnxruntime as ort
 from fake_cuda import Cudart, require
 
+from semint.runtime import EngineError
+
 
 def refusable(method):
     def call(self, *args):
@@ -50,8 +52,14 @@ class IExecutionContext:
 
     def get_tensor_shape(self, name):
         require(not self.infer_shapes(), "an output's shape was read before the inputs' were set")
-        (output,) = self._engine._session.get_outputs()
-        return [size if isinstance(size, int) else self._shapes["input"][0] for size in output.shape]
+        session = self._engine._session
+        axes = {
+            axis: size
+            for tensor in session.get_inputs()
+            for axis, size in zip(tensor.shape, self._shapes[tensor.name], strict=True)
+        }
+        (output,) = (tensor for tensor in session.get_outputs() if tensor.name == name)
+        return [size if isinstance(size, int) else axes[size] for size in output.shape]
 
     def update_device_memory_size_for_shapes(self):
         require(not self.infer_shapes(), "memory was sized before the shapes were set")
@@ -93,8 +101,8 @@ class IExecutionContext:
         feed = {
             tensor.name: self._tensor(tensor, self._shapes[tensor.name]) for tensor in session.get_inputs()
         }
-        (result,) = session.run(None, feed)
-        self._tensor(session.get_outputs()[0], result.shape)[...] = result
+        for tensor, result in zip(session.get_outputs(), session.run(None, feed), strict=True):
+            self._tensor(tensor, result.shape)[...] = result
 
 
 class ICudaEngine:
@@ -111,7 +119,7 @@ class ICudaEngine:
         return None if "create_execution_context" in self._trt.failing else IExecutionContext(self)
 
     def get_tensor_dtype(self, name):
-        return self._session.get_outputs()[0].type
+        return next(tensor.type for tensor in self._session.get_outputs() if tensor.name == name)
 
 
 class Runtime:
@@ -137,8 +145,9 @@ class TensorRT:
     def nptype(self, dtype):
         return _TYPES[dtype]
 
-    @staticmethod
-    def build_plan(name, graph, profiles):
+    def build_plan(self, name, graph, profiles, quick=False):
+        if name in self.failing:
+            raise EngineError(f"TensorRT could not build {name}")
         return json.dumps(profiles).encode() + b"\n" + graph
 
 
@@ -148,6 +157,6 @@ def install(monkeypatch):
     trt = TensorRT(Cudart())
     monkeypatch.setattr(cudart, "cudart", trt.cuda)
     monkeypatch.setattr(plans, "trt", trt)
-    monkeypatch.setattr(plans, "_logger", lambda: None)
+    monkeypatch.setattr(plans, "logger", lambda: None)
     monkeypatch.setattr(plans, "build_plan", trt.build_plan)
     return trt

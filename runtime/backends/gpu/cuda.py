@@ -1,20 +1,22 @@
-"""ONNX Runtime's CUDA provider, from onnxruntime-gpu."""
+"""The cuda backend: the GPU runner over ONNX Runtime's CUDA provider, from onnxruntime-gpu."""
 
 import io
+from collections.abc import Mapping
 from contextlib import redirect_stdout
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from numpy.typing import NDArray
 
 from ...bundle.folder import Bundle
 from ...bundle.graphs import INPUT, Graph
 from ...bundle.manifest import Precision
 from ...errors import EngineError
-from .. import INSTALL, package_clash
-from ..onnxruntime import SessionRunner, open_session
+from .. import install_advice, package_clash
+from . import ingest
+from .cudart import Resources, Tensor, gpu_name
+from .runner import GpuRunner
 
 PROVIDER = "CUDAExecutionProvider"
 
@@ -22,7 +24,7 @@ PROVIDER = "CUDAExecutionProvider"
 @cache
 def _obstacle() -> str | None:
     if PROVIDER not in ort.get_available_providers():
-        return package_clash() or f"this is the CPU build of onnxruntime: run {INSTALL['cuda']}"
+        return package_clash() or f"this is the CPU build of onnxruntime: {install_advice('cuda')}"
     with redirect_stdout(io.StringIO()) as printed:  # where it reports libraries that it cannot find
         ort.preload_dlls()
     try:  # the provider is listed whether or not there is a GPU
@@ -36,32 +38,77 @@ def _obstacle() -> str | None:
 def describe(precision: Precision) -> str:
     if obstacle := _obstacle():
         raise EngineError(obstacle)
-    return f"onnxruntime-gpu {ort.__version__}"
+    return f"onnxruntime-gpu {ort.__version__} on {gpu_name()}"
 
 
-class CudaRunner(SessionRunner):
-    """The input is bound to a buffer that stays on the GPU."""
+class SessionBinding:
+    """A session with every shape fixed and every node on the GPU, which a CUDA graph can therefore capture."""
 
-    def __init__(self, session: ort.InferenceSession, graph: Graph) -> None:
-        super().__init__(session, graph)
-        self._device_input = ort.OrtValue.ortvalue_from_shape_and_type(
-            graph.input_shape, graph.input_type, "cuda", 0
-        )
-        self._binding.bind_ortvalue_input(INPUT, self._device_input)
+    def __init__(
+        self,
+        model: bytes,
+        axes: Mapping[str, tuple[str, ...]],
+        settings: Mapping[str, str],
+        resources: Resources,
+        stream: int,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+    ) -> None:
+        """`axes` names the leading axes of inputs, and `settings` are the provider's."""
+        ort.disable_telemetry_events()
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # failures arrive as exceptions
+        for name, names in axes.items():
+            for axis, size in zip(names, inputs[name].shape, strict=False):
+                options.add_free_dimension_override_by_name(axis, size)
+        # Without this, a provider that cannot start leaves the whole graph to the CPU.
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+        provider = {"device_id": str(resources.device), "user_compute_stream": str(stream), **settings}
+        try:
+            session = ort.InferenceSession(
+                model, options, providers=[(PROVIDER, provider)], enable_fallback=False
+            )
+            bound = session.io_binding()
+            for bind, tensors in ((bound.bind_input, inputs), (bound.bind_output, outputs)):
+                for name, (address, shape, dtype) in tensors.items():
+                    bind(name, "cuda", resources.device, dtype, list(shape), address)
+        except Exception as error:  # ONNX Runtime has exception types of its own
+            raise _failure(error) from error
+        running = ort.RunOptions()
+        running.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        # Only this list holds the session, so that `close` frees its memory.
+        self._held: list[Any] = [session, bound, running]
+        resources.on_close(self._held.clear)
 
-    def run(self) -> NDArray[Any]:
-        self._device_input.update_inplace(self.input)
-        return super().run()
+    def enqueue(self) -> None:
+        session, bound, running = self._held
+        try:
+            session.run_with_iobinding(bound, running)
+        except Exception as error:
+            raise _failure(error) from error
 
-    def close(self) -> None:
-        super().close()
-        del self._device_input
+
+def _failure(error: Exception) -> EngineError:
+    return EngineError(
+        f"onnxruntime-gpu cannot run this graph wholly on the GPU: {' '.join(str(error).split())}"
+    )
 
 
-def open_runner(bundle: Bundle, graph: Graph, threads: int) -> CudaRunner:
-    session = open_session(bundle.read(graph.file), graph, 1, (PROVIDER, {"use_tf32": "0"}))
-    if session.get_providers()[0] != PROVIDER:  # it falls back to the CPU even when told not to
-        raise EngineError(
-            "onnxruntime-gpu could not start CUDA: check the driver, CUDA and cuDNN with `semint doctor`"
-        )
-    return CudaRunner(session, graph)
+def _settings(graph: Graph) -> dict[str, str]:
+    half = graph.precision == "fp16"
+    return {
+        # Turning TF32 off also takes the tensor cores away from fp16 convolutions.
+        "use_tf32": str(int(half)),
+        # Channels last suits the fp16 encoders, and halves the speed of a large generator.
+        "prefer_nhwc": str(int(half and graph.file.startswith("encoder"))),
+    }
+
+
+def open_runner(bundle: Bundle, graph: Graph, threads: int) -> GpuRunner:
+    return GpuRunner(
+        bundle.manifest.preprocessing,
+        graph,
+        lambda _: partial(SessionBinding, bundle.read(graph.file), {INPUT: ("batch",)}, _settings(graph)),
+        lambda _: partial(SessionBinding, ingest.GRAPH.read_bytes(), ingest.AXES, {"use_tf32": "0"}),
+    )

@@ -4,18 +4,29 @@ import ctypes
 import math
 import os
 import weakref
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import runtime  # pyright: ignore[reportAttributeAccessIssue]
 from numpy.typing import NDArray
 
 from ...errors import EngineError
-from ...inputs.device_frames import DeviceFrame
+from ...inputs.device_frames import DLPACK_CUDA
 
 cudart: Any = runtime
+
+Enqueue = Callable[[], None]
+"""Queues work on a stream, and does not wait for it."""
+
+
+class Tensor(NamedTuple):
+    """A compact array in device memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: type[np.generic]
 
 
 def call(name: str, *args: Any) -> Any:
@@ -38,22 +49,36 @@ def gpu_name() -> str:
     return f"{properties.name.decode().rstrip(chr(0))} (sm{properties.major}{properties.minor})"
 
 
-@contextmanager
-def on_device(device: int) -> Generator[None]:
-    """The current device belongs to the calling thread, so it is put back."""
-    previous = call("cudaGetDevice")
-    if previous != device:
-        call("cudaSetDevice", device)
-    try:
-        yield
-    finally:
-        if previous != device:
-            call("cudaSetDevice", previous)
+def device_of(array: Any) -> int | None:
+    """The GPU that holds an array, or None for managed and mapped memory, which every GPU reads."""
+    if hasattr(array, "__dlpack_device__"):
+        kind, index = array.__dlpack_device__()
+        return index if kind == DLPACK_CUDA else None
+    found = call("cudaPointerGetAttributes", array.__cuda_array_interface__["data"][0])
+    return found.device if found.type == cudart.cudaMemoryType.cudaMemoryTypeDevice else None
+
+
+class OnDevice:
+    """The current device belongs to the calling thread, so it is put back.
+
+    This runs on every call, where `contextmanager` would cost twice as much.
+    """
+
+    def __init__(self, device: int) -> None:
+        self._device, self._previous = device, call("cudaGetDevice")
+
+    def __enter__(self) -> None:
+        if self._previous != self._device:
+            call("cudaSetDevice", self._device)
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous != self._device:
+            call("cudaSetDevice", self._previous)
 
 
 def _release(stack: ExitStack, device: int, owner: int) -> None:
     if owner == os.getpid():
-        with on_device(device):
+        with OnDevice(device):
             stack.close()
 
 
@@ -84,18 +109,31 @@ class Resources:
         """Device memory, which CUDA aligns to the 256 bytes that TensorRT needs."""
         return int(self._own("cudaMalloc", "cudaFree", max(size, 1)))
 
+    def tensor(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Tensor:
+        return Tensor(self.memory(math.prod(shape) * np.dtype(dtype).itemsize), shape, dtype)
+
     def pinned(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+        """Zeros in page-locked host memory, which a CUDA graph can copy from and to."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         pointer = int(self._own("cudaHostAlloc", "cudaFreeHost", size, cudart.cudaHostAllocDefault))
+        ctypes.memset(pointer, 0, size)
         return np.frombuffer(memoryview((ctypes.c_byte * size).from_address(pointer)), dtype).reshape(shape)
 
-    def captured(self, enqueue: Callable[[int], None], stream: int) -> Callable[[int], None] | None:
-        """`enqueue` as a CUDA graph to launch on any stream, or None if it cannot be captured."""
+    def replay(self, enqueue: Enqueue, stream: int) -> Enqueue:
+        """`enqueue` as a CUDA graph on its `stream`, or as it is if it cannot be captured."""
+        try:
+            for _ in range(3):  # the engines compile and allocate in their first runs
+                enqueue()
+        finally:
+            call("cudaStreamSynchronize", stream)
+        return self._captured(enqueue, stream) or enqueue
+
+    def _captured(self, enqueue: Enqueue, stream: int) -> Enqueue | None:
         call("cudaStreamBeginCapture", stream, cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
         whole, graph = False, None
         try:
             with suppress(EngineError):
-                enqueue(stream)
+                enqueue()
                 whole = True
         finally:
             with suppress(EngineError):
@@ -103,7 +141,7 @@ class Resources:
         try:
             if whole and graph is not None:
                 executable = self._own("cudaGraphInstantiate", "cudaGraphExecDestroy", graph, 0)
-                return lambda target: call("cudaGraphLaunch", executable, target)
+                return lambda: call("cudaGraphLaunch", executable, stream)
             cudart.cudaGetLastError()  # clears the failed capture's error
             return None
         finally:
@@ -134,11 +172,10 @@ def download(target: NDArray[Any], source: int, stream: int) -> None:
     )
 
 
-def copy_box(target: int, frame: DeviceFrame, box: tuple[slice, slice], stream: int) -> int:
-    """Copy part of a frame within the GPU, into compact rows. Returns the bytes copied."""
-    rows, columns = box
-    width, height = (columns.stop - columns.start) * frame.shape[2], rows.stop - rows.start
-    source = frame.pointer + rows.start * frame.pitch + columns.start * frame.shape[2]
-    kind = cudart.cudaMemcpyKind.cudaMemcpyDeviceToDevice
-    call("cudaMemcpy2DAsync", target, width, source, frame.pitch, width, height, kind, stream)
-    return width * height
+def copy_rows(
+    target: tuple[int, int], source: tuple[int, int], size: tuple[int, int], from_host: bool, stream: int
+) -> None:
+    """Copy `size` (rows, bytes) to the GPU. `target` and `source` are each an address and a pitch."""
+    kinds = cudart.cudaMemcpyKind
+    kind = kinds.cudaMemcpyHostToDevice if from_host else kinds.cudaMemcpyDeviceToDevice
+    call("cudaMemcpy2DAsync", *target, *source, size[1], size[0], kind, stream)

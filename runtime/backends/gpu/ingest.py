@@ -1,91 +1,74 @@
-"""The host's preprocessing as matrices, for the graph that prepares frames on the GPU."""
+"""The host's crop and resize, as inputs for the graph that does them on the GPU.
 
-from dataclasses import dataclass
+That graph is `boxes.onnx`, which `semint.export.ingest_graph` writes and explains.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...bundle.graphs import Profile
+from ...bundle.graphs import Profile, Shape
 from ...bundle.manifest import Preprocessing
-from ...errors import InputError
-from ...inputs.device_frames import DeviceFrame
-from ...inputs.frames import Mask, Region, crop_box
-from ...inputs.layouts import Layout, channel_order, chroma_box, is_nv12, nv12_height, yuv_to_rgb
-from ...inputs.resize import weights
+from ...inputs.frames import Mask
+from ...inputs.layouts import Picture
+from ...inputs.resize import taps
 
+GRAPH = Path(__file__).with_name("boxes.onnx")
+TOTAL = "total"
+AXES = {"pixels": ("rows", "columns", "channels"), "carried": ("boxes", "height", "width", "depth")}
+"""The graph's free axes, by the inputs that set them."""
 MAX_SIDE = 8192
-Box = tuple[slice, slice]
-Matrix = NDArray[np.float32]
+
+Floats = NDArray[np.float32]
+
+_MISSING = (-1e4, -1e4, -1e4, 255)  # black once clipped, whatever the planes add
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """A square crop of `side` pixels, `channels` bytes each, in compact rows. NV12's chroma rows follow its luma."""
-
-    side: int
-    channels: int
-    layout: Layout
-
-    def shapes(self, rules: Preprocessing) -> dict[str, tuple[int, ...]]:
-        """Of the graph's inputs."""
-        planes, height = (2, self.side * 3 // 2) if is_nv12(self.layout) else (1, self.side)
-        width, outputs = self.side * self.channels, rules.size * rules.shape[2]
-        return {
-            "pixels": (height, width),
-            "rows": (planes, rules.size, height),
-            "columns": (planes, width, outputs),
-            "overlay": (2, rules.size, outputs),
-        }
-
-    def matrices(self, rules: Preprocessing) -> tuple[Matrix, Matrix]:
-        """`rows` and `columns`, such that the frame is the sum over planes of rows @ pixels @ columns."""
-        if is_nv12(self.layout):
-            colours = yuv_to_rgb(self.layout)[0]
-            planes = [(self.side, colours[:1]), (self.side // 2, colours[1:])]
-        else:
-            picks = (
-                np.eye(self.channels)[:, channel_order(self.layout)] if self.channels > 1 else np.ones((1, 3))
-            )
-            planes = [(self.side, picks)]
-        shapes = self.shapes(rules)
-        rows, columns = np.zeros(shapes["rows"], np.float32), np.zeros(shapes["columns"], np.float32)
-        for plane, (side, colours) in enumerate(planes):
-            resampling = weights(side, rules.size)
-            rows[plane, :, plane * self.side :][:, :side] = resampling
-            columns[plane] = np.kron(
-                resampling.T, np.pad(colours, ((0, 0), (0, int(rules.mask)))).astype(np.float32)
-            )
-        return rows, columns
-
-    def overlay(self, rules: Preprocessing, missing: Mask | None) -> Matrix:
-        """A factor and a term for each value: NV12's colour offset, and missing pixels as `pack` marks them."""
-        overlay = np.zeros((2, *rules.shape), np.float32)
-        overlay[0] = 1
-        if is_nv12(self.layout):
-            overlay[1, ..., :3] = yuv_to_rgb(self.layout)[1]
-        if missing is not None:
-            overlay[:, missing] = 0
-            overlay[1, missing, 3] = 255
-        return overlay.reshape(self.shapes(rules)["overlay"])
+def shapes(rules: Preprocessing, boxes: int, plane: Shape) -> dict[str, Shape]:
+    """Of the graph's inputs, for a plane [rows, columns, channels]."""
+    return {
+        "pixels": plane,
+        "row_places": plane[:1],
+        "column_places": plane[1:2],
+        "row_taps": (boxes, rules.height, 5),
+        "column_taps": (boxes, rules.width, 5),
+        "colours": (plane[2], rules.shape[2]),
+        "carried": (boxes, *rules.shape),
+    }
 
 
-def locate(
-    frame: DeviceFrame, layout: Layout, region: Region | None
-) -> tuple[Geometry, tuple[int, int], list[Box]]:
-    """The crop's geometry, the picture's height and width, and the boxes of `frame` that make up the crop."""
-    planar = is_nv12(layout)
-    size = (nv12_height(frame.shape) if planar else frame.shape[0], frame.shape[1])
-    box = crop_box(*size, region, step=1 + planar)
-    side = box[0].stop - box[0].start
-    if side > MAX_SIDE:
-        raise InputError(
-            f"the crop is {side} px wide, over the GPU path's limit of {MAX_SIDE}: give a region"
-        )
-    return Geometry(side, frame.shape[2], layout), size, [box, chroma_box(box, size[0])] if planar else [box]
-
-
-def profile(rules: Preprocessing) -> Profile:
+def profile(rules: Preprocessing, boxes: int) -> Profile:
     """The least, the usual and the largest shape of each input."""
-    least, usual = (Geometry(side, channels, "rgb").shapes(rules) for side, channels in ((1, 1), (1080, 3)))
-    largest = Geometry(MAX_SIDE, 4, "nv12").shapes(rules)
+    least, usual, largest = (
+        shapes(rules, boxes, plane) for plane in ((1, 1, 1), (1088, 1920, 3), (MAX_SIDE, MAX_SIDE, 4))
+    )
     return {name: (least[name], usual[name], largest[name]) for name in usual}
+
+
+@lru_cache(maxsize=8)
+def runs(longest: int, size: int) -> Floats:
+    """The resize of every length up to `longest` to `size`, as [longest + 1, size, 5].
+
+    Each output pixel sums two runs of source pixels. Its numbers are their two centres, half their
+    length, and the weight of a pixel in each.
+    """
+    table = np.zeros((longest + 1, size, 5), np.float32)
+    for length in range(1, longest + 1):
+        axis, row = taps(length, size), table[length]
+        row[:, 0], row[:, 1], row[:, 2] = axis.before, axis.after, axis.block / 2
+        row[:, :2] = row[:, :2] * axis.block + axis.start + (axis.block - 1) / 2
+        row[:, 3:] = axis.shares.T
+    return table
+
+
+def base(rules: Preprocessing, picture: Picture, missing: Sequence[Mask | None]) -> Floats:
+    """What the first plane's colours are added to, for each box: the layout's offset, and the mask."""
+    values = np.zeros((len(missing), *rules.shape), np.float32)
+    values[..., :3] = picture.offset
+    for box, mask in zip(values, missing, strict=True):
+        if mask is not None:
+            box[mask] = _MISSING
+    return values

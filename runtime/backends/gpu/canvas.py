@@ -1,0 +1,130 @@
+"""From a camera's frame to the encoder's output, for any boxes, in one CUDA graph."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...bundle.graphs import OUTPUT
+from ...bundle.manifest import Preprocessing
+from ...inputs.device_frames import RawFrame
+from ...inputs.frames import Mask
+from ...inputs.layouts import Picture
+from . import ingest
+from .binding import Bind
+from .cudart import Enqueue, Resources, Tensor, call, copy_rows, upload
+
+_GRID = 64  # sides are multiples of this, which tensor cores want and which keeps planes whole
+
+
+class Canvas:
+    """Device memory for frames of one layout up to `height` and `width`, and the graph that reads it.
+
+    A frame is copied in, which gives the graph fixed addresses and shapes whatever the camera's. The
+    resize gives no weight to what earlier frames left outside the boxes.
+    """
+
+    def __init__(
+        self,
+        rules: Preprocessing,
+        picture: Picture,
+        size: tuple[int, int],
+        stream: int,
+        bind: Bind,
+        frames: Tensor,
+        encode: Enqueue,
+    ) -> None:
+        """`bind` binds the ingest graph, which fills `frames`. `encode` is the work that follows it."""
+        self.height, self.width = (math.ceil(side / _GRID) * _GRID for side in size)
+        self._rules, self._stream, self._masked = rules, stream, False
+        self._boxes = np.empty((0, 2, 2), np.intp)
+        self._runs = ingest.runs(self.height, rules.height), ingest.runs(self.width, rules.width)
+        self._batch = batch = frames.shape[0]
+        self.resources = resources = Resources()
+        with ExitStack() as unless_built:
+            unless_built.callback(resources.close)
+
+            def constant(values: ingest.Floats) -> Tensor:
+                address = resources.memory(values.nbytes)
+                upload(address, values, stream)
+                call("cudaStreamSynchronize", stream)
+                return Tensor(address, values.shape, np.float32)
+
+            # Planes on one grid share their taps, and YUYV's two planes share their bytes.
+            self._taps = {
+                step: [resources.pinned((batch, side, 5), np.float32) for side in rules.shape[:2]]
+                for step in dict.fromkeys(plane.step for plane in picture.planes)
+            }
+            taps = {step: list(map(constant, pair)) for step, pair in self._taps.items()}
+            copies = [
+                (tensor.address, values)
+                for step in taps
+                for tensor, values in zip(taps[step], self._taps[step], strict=True)
+            ]
+            self._pixels: dict[int, Tensor] = {}
+            self._base = carried = constant(ingest.base(rules, picture, [None] * batch))
+            bindings = []
+            for index, plane in enumerate(picture.planes):
+                shape = self.height // plane.step[0], self.width // plane.step[1], plane.shape[2]
+                first = next(i for i, other in enumerate(picture.planes) if other.start == plane.start)
+                if first == index:
+                    self._pixels[index] = resources.tensor(shape, np.uint8)
+                inputs = {
+                    "pixels": self._pixels[first]._replace(shape=shape),
+                    "row_places": constant(np.arange(shape[0], dtype=np.float32)),
+                    "column_places": constant(np.arange(shape[1], dtype=np.float32)),
+                    "row_taps": taps[plane.step][0],
+                    "column_taps": taps[plane.step][1],
+                    "colours": constant(np.pad(plane.colours, ((0, 0), (0, int(rules.mask))))),
+                    "carried": carried,
+                }
+                carried = resources.tensor(frames.shape, np.float32)
+                bindings.append(bind(resources, stream, inputs, {ingest.TOTAL: carried, OUTPUT: frames}))
+
+            def enqueue() -> None:
+                for address, values in copies:
+                    upload(address, values, stream)
+                for binding in bindings:
+                    binding.enqueue()
+                encode()
+
+            self.launch = resources.replay(enqueue, stream)
+            unless_built.pop_all()
+
+    def paste(self, frame: RawFrame, picture: Picture, part: Sequence[Sequence[int]]) -> None:
+        """Copy `part` of a frame, ((top, bottom), (left, right)) in pixels, to the top left corner."""
+        (top, bottom), (left, right) = part
+        row = frame.shape[1] * frame.shape[2]
+        for index, target in self._pixels.items():
+            plane = picture.planes[index]
+            (down, across), (_, columns, channels) = plane.step, plane.shape
+            # I420's chroma rows are half as long as the buffer's, which is then compact.
+            pitch = frame.pitch * columns * channels // row
+            source = frame.pointer + plane.start // row * frame.pitch + plane.start % row
+            copy_rows(
+                (target.address, target.shape[1] * channels),
+                (source + top // down * pitch + left // across * channels, pitch),
+                ((bottom - top) // down, (right - left) // across * channels),
+                frame.stream is None,
+                self._stream,
+            )
+
+    def aim(self, boxes: NDArray[np.intp], picture: Picture, missing: Sequence[Mask | None] | None) -> None:
+        """Choose the next launch's boxes, [n, (rows, columns), (start, stop)], and their masks."""
+        if not np.array_equal(boxes, self._boxes):
+            self._boxes = boxes[:0]  # until all the taps are written
+            for step, pair in self._taps.items():
+                for axis, values in enumerate(pair):
+                    starts, stops = boxes[:, axis].T // step[axis]
+                    values[: len(boxes)] = self._runs[axis][stops - starts]
+                    values[: len(boxes), :, 0] += starts[:, None]
+                    values[: len(boxes), :, 1] += starts[:, None]
+            self._boxes = boxes
+        if missing is not None or self._masked:
+            self._masked = True
+            values = ingest.base(self._rules, picture, missing or [None] * self._batch)
+            upload(self._base.address, values, self._stream)
+            call("cudaStreamSynchronize", self._stream)
+            self._masked = missing is not None
