@@ -85,11 +85,9 @@ def mirror(rules, batch):
 
 
 def assert_like_the_host(found, rules, pixels, mask, layout, regions):
-    difference = np.abs(
-        found - np.stack([prepare(rules, pixels, mask, layout, box) for box in regions], dtype=int)
-    )
-    assert difference.max() <= 1
-    assert difference.mean() < 0.05
+    difference = found - np.stack([prepare(rules, pixels, mask, layout, box) for box in regions], dtype=int)
+    assert np.abs(difference).max() <= 1
+    assert np.abs(difference).mean() < 0.1  # near a tie, fp16 can round the other way
 
 
 def test_the_packaged_graph_is_the_one_that_its_script_writes():

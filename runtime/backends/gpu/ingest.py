@@ -14,7 +14,7 @@ from ...bundle.graphs import Profile, Shape
 from ...bundle.manifest import Preprocessing
 from ...inputs.frames import Mask
 from ...inputs.layouts import Picture
-from ...inputs.resize import taps
+from ...inputs.resize import _taps
 
 GRAPH = Path(__file__).with_name("boxes.onnx")
 TOTAL = "total"
@@ -57,10 +57,10 @@ def runs(longest: int, size: int) -> Floats:
     """
     table = np.zeros((longest + 1, size, 5), np.float32)
     for length in range(1, longest + 1):
-        axis, row = taps(length, size), table[length]
-        row[:, 0], row[:, 1], row[:, 2] = axis.before, axis.after, axis.block / 2
-        row[:, :2] = row[:, :2] * axis.block + axis.start + (axis.block - 1) / 2
-        row[:, 3:] = axis.shares.T
+        (block, covered, before, after, mix), row = _taps(length, size), table[length]
+        row[:, 0], row[:, 1], row[:, 2] = before, after, block / 2
+        row[:, :2] = row[:, :2] * block + covered.start + (block - 1) / 2
+        row[:, 3], row[:, 4] = (1 - mix.ravel()) / block, mix.ravel() / block
     return table
 
 
