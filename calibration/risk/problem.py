@@ -146,7 +146,9 @@ class Problem:
         guarded = ~self.data.free[:, None]
         for _, (truth, point, lower, upper) in self.data.pieces(self.order):
             halves, errors = half_widths(point, lower, upper), np.stack([point - truth, truth - point])
-            narrow += ((halves < typical / _USELESS) & guarded).any(0).sum(0) / len(self.order)
+            narrow += ((halves <= np.maximum(typical / _USELESS, FLOOR)) & guarded).any(0).sum(0) / len(
+                self.order
+            )
             crossed += ((halves <= FLOOR) & (errors > FLOOR) & guarded).sum((0, 1))
         # Coordinates are judged alone where each has its own promise, and otherwise together.
         totals = np.stack([lam * typical / self.units, largest / self.units, narrow, crossed])
@@ -160,7 +162,7 @@ class Problem:
                 cause = "are crossed (lower above point, or upper below it), or " * bool(crossed)
                 raise CalibrationError(
                     f"{narrow:.2%} of the quantiles{whose} {cause}have almost no width on one side. A multiplier "
-                    f"that stretches them makes the others {waste:.3g} times the largest error: use additive scaling"
+                    f"that stretches them makes intervals {waste:.3g} times the largest error: use additive scaling"
                 )
 
     def critical(self, rows: Rows) -> NDArray[np.float32]:

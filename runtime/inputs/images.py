@@ -118,6 +118,8 @@ def _open(file: BinaryIO) -> Image.Image:
     try:
         return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError as error:
+        if not start:
+            raise InputError("it is empty, and so damaged. Save or copy it again") from error
         if start[4:].startswith(_HEIC_BRANDS):
             raise InputError("it is HEIC, which is not supported: convert it to JPEG or PNG") from error
         raise InputError(f"it is damaged, or none of {', '.join(FORMATS)}") from error

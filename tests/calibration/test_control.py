@@ -1,6 +1,8 @@
 """The bounds, the exact search, and what is refused."""
 
 import tracemalloc
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import brentq
 
-from semint.calibration import krcps, rcps, rows_needed, sample_quantiles
+from semint.calibration import Calibration, krcps, rcps, rows_needed, sample_quantiles
 from semint.calibration.risk.bounds import hb_p_value, mean_certifies
 from semint.runtime import CalibrationError
 
@@ -66,8 +68,6 @@ def test_rows_needed_is_enough_and_no_fewer_are_accepted(bound, alpha, delta, co
     st.integers(1, 9),
 )
 def test_the_search_finds_the_least_lambda(seed, bound, scaling, width):
-    from dataclasses import replace
-
     arrays = problem(200, width, seed=seed)
     found = rcps(*arrays, bound=bound, scaling=scaling)
     assert mean_certifies(risk(found, *arrays), 200, 0.1, 0.1, bound)
@@ -159,6 +159,18 @@ def with_value(value):
         (problem(100, 3), {"alpha": float("nan")}, "between 0 and 1"),
         (problem(100, 3), {"bound": "clt"}, "unknown bound"),
         (problem(100, 3), {"scaling": "log"}, "unknown scaling"),
+        (problem(100, 3), {"alpha": [0.1, 0.2, 0.3]}, 'control="factor"'),
+        (problem(100, 3), {"alpha": [0.1, 0.1]}, "one for each coordinate"),
+        (problem(100, 3), {"alpha": [0.1, 0.1, 1]}, "between 0 and 1"),
+        (problem(100, 3), {"sides": ["lower", "left", "both"]}, "unknown sides 'left'"),
+        (problem(100, 3), {"known": np.ones(100, bool)}, "truth's shape"),
+        (problem(100, 3), {"known": np.zeros((100, 3), bool)}, "0 rows with labels"),
+        (problem(100, 3), {"sequences": np.where(np.arange(100) % 2, np.nan, np.arange(100))}, "position 1"),
+        ([np.full((100, 3), np.nan), *problem(100, 3)[1:]], {}, "known="),
+        ([problem(100, 3)[i] for i in (0, 1, 3, 2)], {}, "lower is above upper"),
+        ([problem(100, 3)[i] for i in (0, 1, 3, 2)], {"scaling": "additive"}, "lower is above upper"),
+        ([(30 * a).astype(np.int64) + 17 * 10**17 for a in problem(100, 3)], {}, "subtract one offset"),
+        ([a * 1e-58 for a in problem(100, 3, dtype=np.float64)], {}, "rescale"),
         (problem(100, 3), {"units": [1, 0, 1]}, "positive"),
         ([np.full((100, 1), 1e30, np.float32), *np.zeros((3, 100, 1), np.float32)], {}, "rescale"),
     ],
@@ -167,6 +179,133 @@ def with_value(value):
 def test_refusals_name_the_cause(method, arrays, options, cause):
     with pytest.raises(CalibrationError, match=cause):
         method(*arrays, **options)
+
+
+@pytest.mark.parametrize("method", [rcps, krcps, partial(rcps, control="factor")])
+@pytest.mark.parametrize(("spread", "cause"), [(-0.1, "crossed"), (0, "crossed"), (1e-5, "almost no width")])
+def test_sides_of_no_width_are_refused_and_the_remedy_works(method, spread, cause):
+    truth, point, *_ = problem(4000, 2)
+    lower, upper = point - 1, point + 1
+    upper[::20] = point[::20] + spread
+    with pytest.raises(CalibrationError, match=f"5.00% of the quantiles.* {cause}.* use additive scaling"):
+        method(truth, point, lower, upper, 0.01)
+    low, high = method(truth, point, lower, upper, 0.01, scaling="additive").apply(point, lower, upper)
+    assert (high - low).mean() < 7
+    assert np.max(method(truth, point, lower, upper, 0.1).lam) < 2.5  # they fit within this alpha
+
+
+def test_spreads_that_collapse_on_tied_labels_are_refused():
+    """Most labels are exactly 0, and a trained model is all but certain of that, sometimes wrongly."""
+    rng = np.random.default_rng(0)
+    sure = rng.random(5000) < 0.8
+    truth = np.where(sure & (rng.random(5000) < 0.97), 0, rng.exponential(size=5000))
+    point, spread = np.where(sure, 1e-6, 0.7), np.where(sure, np.exp(rng.normal(-11, 1, 5000)), 1)
+    with pytest.raises(CalibrationError, match="almost no width"):
+        rcps(truth, point, point - spread, point + spread, 0.01)
+
+
+def test_a_model_with_points_alone_gets_constant_intervals():
+    truth, point, *_ = problem(2000, 2)
+    low, high = rcps(truth, point, point, point).apply(point, point, point)
+    np.testing.assert_allclose(high - low, 2 * 1.645, rtol=0.06)
+
+
+@pytest.mark.parametrize("scaling", ["multiplicative", "additive"])
+def test_extreme_numbers_are_covered(scaling):
+    times = [(30 * array).astype(np.int64) + 2**52 for array in problem(1000, 2)]
+    tiny = [array * [1, 1e-58] for array in problem(1000, 2, dtype=np.float64)]
+    for truth, point, *_ in (times, tiny):
+        quantiles = point, point - np.abs(truth - point).max(0), point + np.abs(truth - point).max(0)
+        low, high = rcps(truth, *quantiles, scaling=scaling, control="factor").apply(*quantiles)
+        assert np.all(np.mean((truth < low) | (truth > high), 0) < 0.1)
+
+
+def test_tensors_give_the_same_result_as_their_values():
+    import torch
+
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        truth, *quantiles = tensors = [torch.tensor(a).to(dtype).requires_grad_() for a in problem(200, 3)]
+        plain = [tensor.detach().float().numpy() for tensor in tensors]
+        found = rcps(list(truth), *quantiles, known=truth == truth, sequences=torch.arange(200) // 2)
+        assert found.lam == rcps(*plain, sequences=np.arange(200) // 2).lam
+        np.testing.assert_array_equal(found.apply(*quantiles), found.apply(*plain[1:]))
+
+
+@pytest.mark.parametrize("scaling", ["multiplicative", "additive"])
+@pytest.mark.parametrize("method", [rcps, krcps, partial(rcps, alpha=[0.02, 0.1], control="factor")])
+def test_a_one_sided_bound_is_tighter_and_its_other_end_is_free(method, scaling):
+    truth, point, *_ = problem(4000, 2)
+    below = np.float32([1, 3])
+    lower, upper = point - below, point + 2 * below
+    both = method(truth, point, lower, point + below, scaling=scaling).apply(point, lower, point + below)
+    found = method(truth, point, lower, upper, scaling=scaling, sides="lower")
+    low, high = found.apply(point, lower, upper)
+    assert np.all(high == np.inf)
+    assert np.all(low > both[0])
+    assert np.mean(truth < low) < np.mean(found.alpha)
+    # The free quantile is not read, and an upper bound is the mirror image.
+    mirrored = -truth, -point, np.full_like(point, -np.inf), -lower
+    above = method(*mirrored, scaling=scaling, sides="upper", seed=found.seed)
+    np.testing.assert_array_equal(above.apply(*mirrored[1:]), (-high, -low))
+
+
+@pytest.mark.parametrize("clips", [None, np.arange(900) // 3])
+def test_each_factor_uses_its_own_labelled_rows(clips):
+    truth, *quantiles = problem(900, 2)
+    known = np.random.default_rng(1).random((900, 2)) < [0.9, 0.3]
+    options = {"control": "factor", "bound": "hb"}
+    found = rcps(
+        np.where(known, truth, np.nan), *quantiles, [0.05, 0.2], known=known, sequences=clips, **options
+    )
+    for i, (rows, alpha) in enumerate(zip(known.T, [0.05, 0.2], strict=True)):
+        own = [array[rows, i] for array in (truth, *quantiles)]
+        assert (
+            found.lam[i]
+            == rcps(*own, alpha, 0.05, sequences=clips if clips is None else clips[rows], **options).lam
+        )
+    with pytest.raises(
+        CalibrationError, match=r"with labels are too few for speed: alpha=0.01 .* at least 299"
+    ):
+        rcps(truth, *quantiles, [0.1, 0.01], known=known, sequences=clips, names=["gap", "speed"], **options)
+    assert rows_needed([0.1, 0.01], **options) == 299
+
+
+@pytest.mark.parametrize("method", [rcps, krcps])
+def test_missing_values_and_unlabelled_clips_count_for_nothing(method):
+    truth, *quantiles = problem(600, 3)
+    known, clips = np.random.default_rng(1).random((600, 3)) < [0.7, 0.7, 0], np.arange(600) // 2
+    known[:100] = False
+    found = method(np.where(known, truth, 1e30), *quantiles, known=known, sequences=clips, seed=1)
+    fewer = method(*(a[100:] for a in (truth, *quantiles)), known=known[100:], sequences=clips[100:], seed=1)
+    np.testing.assert_array_equal(found.lam, fewer.lam)
+    assert found.n == fewer.n <= len(np.unique(clips[known.any(1)]))
+
+
+@pytest.mark.parametrize(
+    "found",
+    [
+        rcps(*problem(200), seed=2**70),
+        rcps(*problem(200, 2), [0.05, 0.1], control="factor", sides=["lower", "both"]),
+        krcps(*problem(200, 2, 3, dtype=np.float64), scaling="additive", sides="upper"),
+    ],
+)
+def test_a_calibration_survives_a_file(found, tmp_path):
+    found.save(tmp_path / "saved")
+    loaded, quantiles = Calibration.load(tmp_path / "saved"), problem(5, *found.shape)[1:]
+    np.testing.assert_equal(vars(loaded), vars(found))
+    assert [type(value) for value in vars(loaded).values()] == [type(value) for value in vars(found).values()]
+    np.testing.assert_array_equal(loaded.apply(*quantiles), found.apply(*quantiles))
+
+
+def test_a_bad_calibration_file_is_refused(tmp_path):
+    found, path = rcps(*problem(200, 2)), tmp_path / "saved"
+    for changes in ({"lam": np.nan}, {"lam": np.ones(3)}, {"sides": "left"}, {"lam": np.array([{}])}):
+        replace(found, **changes).save(path)
+        with pytest.raises(CalibrationError, match="cannot load"):
+            Calibration.load(path)
+    path.write_bytes(path.read_bytes()[:300])
+    with pytest.raises(CalibrationError, match="damaged"):
+        Calibration.load(path)
 
 
 def test_other_refusals():
