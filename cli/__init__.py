@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import calibrating, discovering, measuring, modelling, predicting, serving
+from . import calibrating, discovering, exchanging, measuring, modelling, predicting, serving
 from .printing import print_error, tell
 
 _EXTRAS: dict[str, str] = dict.fromkeys(
@@ -38,6 +38,7 @@ for panel, commands in {
     "Calibrate": (calibrating.sample, calibrating.calibrate, calibrating.evaluate, calibrating.build),
     "Measure": (measuring.bench, measuring.verify, measuring.experiment),
     "Make a model": (modelling.train, discovering.discover, modelling.export, modelling.invert),
+    "Your own stack": (exchanging.freeze,),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

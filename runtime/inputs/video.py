@@ -24,6 +24,8 @@ SUFFIXES = frozenset(
 # FFmpeg goes by content, and some of its other formats are playlists that would open further files or URLs.
 _DEMUXERS = "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,h264,hevc,yuv4mpegpipe"
 _TICK = Fraction(1, 90_000)  # MPEG's clock, which the usual frame rates divide
+# swscale's BILINEAR, ACCURATE_RND and FULL_CHR_H_INT. By default it truncates, and darkens by a level or two.
+_EXACT = 0x2 | 0x40000 | 0x2000
 # By the matrix's number in ITU-T H.273. An untagged video (2) is BT.601, as FFmpeg and OpenCV take it.
 _MATRICES = {1: "-709", 2: "", 5: "", 6: ""}
 
@@ -51,11 +53,7 @@ class VideoFrame:
 
     def rgb(self) -> Pixels:
         """As a player shows it: upright, and by the frame's own colour matrix and range."""
-        from av.video.reformatter import Interpolation
-
-        # FFmpeg's default conversion truncates, which darkens a picture by a level or two.
-        exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-        pixels = self.decoded.reformat(self.width, format="rgb24", interpolation=exact).to_ndarray()
+        pixels = self.decoded.reformat(self.width, format="rgb24", interpolation=_EXACT).to_ndarray()
         matrix = self.decoded.side_data.get("DISPLAYMATRIX")
         return pixels.view(np.uint8) if matrix is None else _upright(pixels.view(np.uint8), bytes(matrix))
 

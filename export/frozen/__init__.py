@@ -1,0 +1,1 @@
+"""A bundle as one calibrated ONNX file, for hosts that have no Python."""
