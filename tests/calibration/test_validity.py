@@ -10,6 +10,7 @@ from scipy import optimize, special, stats
 
 from semint.calibration import krcps, rcps, sample_quantiles
 from semint.calibration.risk import allocation
+from semint.calibration.risk.confidence import risk_bounds
 
 # A large delta makes violations common, so that few runs tell a rate of delta from twice that.
 ALPHA, DELTA, RUNS = 0.1, 0.25, 100
@@ -258,3 +259,29 @@ def test_sample_quantiles_cover_the_next_sample(m, alpha):
         < 1 - alpha + 2 / (m + 1)
     )
     np.testing.assert_allclose(point, np.median(samples[:, :m], 1))
+
+
+@pytest.mark.parametrize(
+    ("draw", "risk", "binary", "widest"),
+    [
+        (lambda rng: rng.random(2000) < 0.002, 0.002, True, 0.005),
+        (lambda rng: rng.binomial(6, 0.08, 500) / 6, 0.08, False, 0.03),
+        (lambda rng: np.sort(rng.beta(0.1, 0.9, 60)), 0.1, False, 0.17),
+        (lambda rng: rng.binomial(6, 0.001, 5000) / 6, 0.001, False, 0.002),
+        (lambda rng: (rng.random(100) < 0.01) * 0.9, 0.009, False, 0.06),
+    ],
+    ids=["one factor", "six factors", "sorted clips", "a small risk", "rare bad clips"],
+)
+def test_confidence_bounds_hold_and_are_close(draw, risk, binary, widest):
+    rng = np.random.default_rng(0)
+    samples = [draw(rng) for _ in range(RUNS)]
+    low, high = np.array([risk_bounds(losses, binary, 1 - DELTA) for losses in samples]).T
+    assert np.sum(low > risk) <= ALLOWED
+    assert np.sum(high < risk) <= ALLOWED
+    assert np.mean([np.ptp(risk_bounds(losses, binary)) for losses in samples[:20]]) < widest
+
+
+def test_binary_bounds_are_clopper_pearsons():
+    exact = stats.binomtest(3, 1000).proportion_ci(0.9)
+    assert risk_bounds(np.arange(1000) < 3, binary=True) == pytest.approx(exact)
+    assert risk_bounds(np.zeros(3000), binary=False) == pytest.approx((0, 0.001), rel=0.01)
