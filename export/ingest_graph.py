@@ -2,7 +2,7 @@
 
 After changing it, write the package's copy again with `python -m semint.export.ingest_graph`.
 
-One run handles one plane of a picture, for any boxes. It builds each box's resize matrices from five
+One run handles one plane of a picture, for any boxes. It builds each box's resize matrices from four
 numbers for each output row and column (see `runtime.backends.gpu.ingest.runs`), so no shape depends on the
 boxes. The plane's colours are added to `carried`, the `total` of the planes before it, and the last plane's
 `output` is the encoder's input.
@@ -14,20 +14,18 @@ from ..runtime.backends.gpu.ingest import GRAPH
 
 
 def _matrices(name: str, taps: str, places: str) -> str:
-    """Taps [boxes, size, 5] and the source pixels' places [length] -> weights [boxes, size, length]."""
-    runs = "".join(
-        f"""
-        {name}_away{run} = Sub({places}, {name}_centre{run})
-        {name}_far{run} = Abs({name}_away{run})
-        {name}_in{run} = Less({name}_far{run}, {name}_reach)
-        {name}_half{run} = Cast<to=10>({name}_weight{run})
-        {name}_run{run} = Where({name}_in{run}, {name}_half{run}, nothing)"""
-        for run in (1, 2)
-    )
+    """Taps [boxes, size, 4] and the source pixels' places [length] -> weights [boxes, size, length]."""
     return f"""
-        {name}_centre1, {name}_centre2, {name}_reach, {name}_weight1, {name}_weight2 = Split<axis=2>({taps}, ones)
-        {runs}
-        {name} = Add({name}_run1, {name}_run2)"""
+        {name}_middle, {name}_numbers = Split<axis=2>({taps}, one_three)
+        {name}_halves = Cast<to=10>({name}_numbers)
+        {name}_length, {name}_first, {name}_second = Split<axis=2>({name}_halves, ones)
+        {name}_offset = Sub({places}, {name}_middle)
+        {name}_away = Cast<to=10>({name}_offset)
+        {name}_before = Less({name}_away, nothing)
+        {name}_weight = Where({name}_before, {name}_first, {name}_second)
+        {name}_distance = Abs({name}_away)
+        {name}_inside = Less({name}_distance, {name}_length)
+        {name} = Where({name}_inside, {name}_weight, nothing)"""
 
 
 def ingest_graph() -> onnx.ModelProto:
@@ -39,14 +37,14 @@ def ingest_graph() -> onnx.ModelProto:
             uint8[rows, columns, channels] pixels,
             float[rows] row_places,
             float[columns] column_places,
-            float[boxes, height, 5] row_taps,
-            float[boxes, width, 5] column_taps,
+            float[boxes, height, 4] row_taps,
+            float[boxes, width, 4] column_taps,
             float[channels, depth] colours,
             float[boxes, height, width, depth] carried
         ) => (float[boxes, height, width, depth] total, uint8[boxes, height, width, depth] output)
         <
             float16 nothing = {{0}}, float black = {{0}}, float white = {{255}},
-            int64[5] ones = {{1, 1, 1, 1, 1}}, int64[2] by_row = {{0, -1}}, int64[2] same = {{0, 0}},
+            int64[2] one_three = {{1, 3}}, int64[3] ones = {{1, 1, 1}}, int64[2] by_row = {{0, -1}}, int64[2] same = {{0, 0}},
             int64[1] first = {{0}}, int64[1] rest = {{-1}}
         > {{
             {_matrices("down", "row_taps", "row_places")}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .backends import package_clash
 from .backends.engines import ENGINES, Engine
-from .bundle.folder import Bundle
+from .bundle.folder import BUILT_IN, Bundle
 from .bundle.graphs import INPUT, Graph
 from .errors import EngineError
 from .guarantee.calibrated import Calibrated
@@ -46,7 +46,7 @@ def _try(engine: Engine, bundle: Bundle) -> str:
 
 def examine() -> tuple[list[Finding], list[str]]:
     """A finding for each engine, from running the built-in encoder on it, and what is wrong with the installation."""
-    bundle, findings = Bundle.open("road"), []
+    bundle, findings = Bundle.open(BUILT_IN / "road"), []
     for engine in ENGINES:
         try:
             findings.append(Finding(str(engine), True, _try(engine, bundle)))

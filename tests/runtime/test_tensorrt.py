@@ -57,7 +57,12 @@ def served(trt, deployed):
 
 
 def test_the_fakes_names_are_the_real_bindings():
-    for fake in (fake_tensorrt.IExecutionContext, fake_tensorrt.ICudaEngine, fake_tensorrt.Runtime):
+    for fake in (
+        fake_tensorrt.IExecutionContext,
+        fake_tensorrt.IRuntimeConfig,
+        fake_tensorrt.ICudaEngine,
+        fake_tensorrt.Runtime,
+    ):
         assert {name for name in vars(fake) if not name.startswith("_")} <= set(
             dir(getattr(tensorrt_rtx, fake.__name__))
         )
@@ -132,6 +137,17 @@ def test_another_threads_device_is_left_as_it_was(served, trt):
     thread.join()
     assert found[1] == 1
     np.testing.assert_array_equal(ends(found[0]), ends(served.predict(IMAGE)))
+
+
+def test_tensorrt_rtx_compiles_eagerly_and_keeps_the_config_that_says_so(trt, deployed):
+    strategies = tensorrt_rtx.DynamicShapesKernelSpecializationStrategy
+    trt.DynamicShapesKernelSpecializationStrategy = strategies
+    with load(deployed.folder, backend="tensorrt") as model:
+        model.predict(IMAGE)
+        configs = [item for item in gc.get_objects() if type(item) is fake_tensorrt.IRuntimeConfig]
+        assert [config.dynamic_shapes_kernel_specialization_strategy for config in configs] == [
+            strategies.EAGER
+        ]
 
 
 def test_a_plan_that_cannot_be_captured_is_enqueued(trt, deployed):

@@ -23,7 +23,8 @@ _TYPES = {"tensor(uint8)": np.uint8, "tensor(float)": np.float32}
 
 
 class IExecutionContext:
-    def __init__(self, engine):
+    def __init__(self, engine, config=None):
+        self._config = config and weakref.ref(config)
         self._engine, self._trt, self._cuda = engine, engine._trt, engine._trt.cuda
         self._profile, self._shapes, self._addresses, self._scratch, self._warm = 0, {}, {}, None, False
 
@@ -70,6 +71,7 @@ class IExecutionContext:
 
     @refusable
     def execute_async_v3(self, stream):
+        require(not self._config or self._config(), "a runtime config must outlive its context")
         require(self._scratch and not self.infer_shapes(), "enqueued before it was set up")
         if self._cuda.capturing:
             require(self._warm, "captured before a first run with these shapes")
@@ -105,6 +107,13 @@ class IExecutionContext:
             self._tensor(tensor, result.shape)[...] = result
 
 
+class IRuntimeConfig:
+    dynamic_shapes_kernel_specialization_strategy = None
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+
 class ICudaEngine:
     def __init__(self, runtime, blob):
         header, _, graph = blob.partition(b"\n")
@@ -115,8 +124,13 @@ class ICudaEngine:
         self._session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._trt.alive.add(self)
 
+    def create_runtime_config(self):
+        return IRuntimeConfig()
+
     def create_execution_context(self, strategy):
-        return None if "create_execution_context" in self._trt.failing else IExecutionContext(self)
+        if "create_execution_context" in self._trt.failing:
+            return None
+        return IExecutionContext(self, strategy if isinstance(strategy, IRuntimeConfig) else None)
 
     def get_tensor_dtype(self, name):
         return next(tensor.type for tensor in self._session.get_outputs() if tensor.name == name)

@@ -54,7 +54,7 @@ class Canvas:
 
             # Planes on one grid share their taps, and YUYV's two planes share their bytes.
             self._taps = {
-                step: [resources.pinned((batch, side, 5), np.float32) for side in rules.shape[:2]]
+                step: [resources.pinned((batch, side, 4), np.float32) for side in rules.shape[:2]]
                 for step in dict.fromkeys(plane.step for plane in picture.planes)
             }
             taps = {step: list(map(constant, pair)) for step, pair in self._taps.items()}
@@ -120,7 +120,6 @@ class Canvas:
                     starts, stops = boxes[:, axis].T // step[axis]
                     values[: len(boxes)] = self._runs[axis][stops - starts]
                     values[: len(boxes), :, 0] += starts[:, None]
-                    values[: len(boxes), :, 1] += starts[:, None]
             self._boxes = boxes
         if missing is not None or self._masked:
             self._masked = True

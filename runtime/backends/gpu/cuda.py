@@ -64,7 +64,9 @@ class SessionBinding:
                 options.add_free_dimension_override_by_name(axis, size)
         # Without this, a provider that cannot start leaves the whole graph to the CPU.
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        provider = {"device_id": str(resources.device), "user_compute_stream": str(stream), **settings}
+        provider = {"user_compute_stream": str(stream), **settings}
+        if resources.device:  # naming the default device would only add a warning about plugins
+            provider["device_id"] = str(resources.device)
         try:
             session = ort.InferenceSession(
                 model, options, providers=[(PROVIDER, provider)], enable_fallback=False

@@ -14,7 +14,7 @@ from ...bundle.graphs import Profile, Shape
 from ...bundle.manifest import Preprocessing
 from ...inputs.frames import Mask
 from ...inputs.layouts import Picture
-from ...inputs.resize import _taps
+from ...inputs.resize import taps
 
 GRAPH = Path(__file__).with_name("boxes.onnx")
 TOTAL = "total"
@@ -33,8 +33,8 @@ def shapes(rules: Preprocessing, boxes: int, plane: Shape) -> dict[str, Shape]:
         "pixels": plane,
         "row_places": plane[:1],
         "column_places": plane[1:2],
-        "row_taps": (boxes, rules.height, 5),
-        "column_taps": (boxes, rules.width, 5),
+        "row_taps": (boxes, rules.height, 4),
+        "column_taps": (boxes, rules.width, 4),
         "colours": (plane[2], rules.shape[2]),
         "carried": (boxes, *rules.shape),
     }
@@ -50,17 +50,16 @@ def profile(rules: Preprocessing, boxes: int) -> Profile:
 
 @lru_cache(maxsize=8)
 def runs(longest: int, size: int) -> Floats:
-    """The resize of every length up to `longest` to `size`, as [longest + 1, size, 5].
+    """The resize of every length up to `longest` to `size`, as [longest + 1, size, 4].
 
-    Each output pixel sums two runs of source pixels. Its numbers are their two centres, half their
-    length, and the weight of a pixel in each.
+    Each output pixel sums two runs of source pixels that lie side by side. Its numbers are the place
+    between them, their length, and the weight of a pixel in each.
     """
-    table = np.zeros((longest + 1, size, 5), np.float32)
+    table = np.zeros((longest + 1, size, 4), np.float32)
     for length in range(1, longest + 1):
-        (block, covered, before, after, mix), row = _taps(length, size), table[length]
-        row[:, 0], row[:, 1], row[:, 2] = before, after, block / 2
-        row[:, :2] = row[:, :2] * block + covered.start + (block - 1) / 2
-        row[:, 3], row[:, 4] = (1 - mix.ravel()) / block, mix.ravel() / block
+        axis, row = taps(length, size), table[length]
+        row[:, 0] = axis.start + (axis.before + 1) * axis.block - 0.5
+        row[:, 1], row[:, 2:] = axis.block, axis.shares.T
     return table
 
 

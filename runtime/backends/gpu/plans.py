@@ -117,15 +117,16 @@ def load_plan(bundle: Bundle, graph: str, resources: Resources) -> Bind:
     return partial(PlanBinding, held, record, remedy)
 
 
-def _new_context(engine: Any) -> Any:
+def _new_context(engine: Any) -> list[Any]:
+    """A context, last in a list of what must outlive it."""
     strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
     if not hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
-        return engine.create_execution_context(strategy)
+        return [engine.create_execution_context(strategy)]
     # TensorRT-RTX would compile for these shapes in the background, and we would capture its slow stand-ins.
     config = engine.create_runtime_config()
     config.set_execution_context_allocation_strategy(strategy)
     config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-    return engine.create_execution_context(config)
+    return [config, engine.create_execution_context(config)]
 
 
 class PlanBinding:
@@ -151,8 +152,8 @@ class PlanBinding:
         index = next((i for i, profile in enumerate(record.profiles) if fits(profile)), None)
         if index is None:
             raise EngineError(f"the plan for {graph} was not built for this batch size: {remedy}")
-        context = _require(_new_context(loaded[1]), f"create a context for {graph}")
-        self._graph, self._stream, self._held = graph, stream, [context]
+        self._graph, self._stream, self._held = graph, stream, _new_context(loaded[1])
+        context = _require(self._held[-1], f"create a context for {graph}")
         try:
             if index:
                 _require(context.set_optimization_profile_async(index, stream), "choose a profile")
@@ -176,4 +177,4 @@ class PlanBinding:
             resources.on_close(self._held.clear)
 
     def enqueue(self) -> None:
-        _require(self._held[0].execute_async_v3(self._stream), f"run {self._graph}")
+        _require(self._held[-1].execute_async_v3(self._stream), f"run {self._graph}")
