@@ -24,7 +24,9 @@ _DLPACK_KINDS = {0: "i", 1: "u", 2: "f"}
 class FrameRunner(Protocol):
     """An encoder that crops and resizes frames itself, and that can run while the host does other work."""
 
-    def takes(self, image: Any, layout: Layout) -> bool:
+    def takes(
+        self, image: Any, layout: Layout, regions: Sequence[Region | None] | NDArray[Any] = (None,)
+    ) -> bool:
         """Whether `image` is on the GPU, or is a host array large enough to be worth resizing there."""
         ...
 

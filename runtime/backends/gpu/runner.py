@@ -77,7 +77,9 @@ class GpuRunner:
                 call("cudaStreamSynchronize", self.stream)
         return self._output
 
-    def takes(self, image: Any, layout: Layout) -> bool:
+    def takes(
+        self, image: Any, layout: Layout, regions: Sequence[Region | None] | NDArray[Any] = (None,)
+    ) -> bool:
         if not isinstance(image, np.ndarray):
             return is_on_device(image)
         if not (self._can_ingest and image.size >= _WORTH_UPLOADING and has_plain_rows(image, layout)):
