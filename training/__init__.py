@@ -2,7 +2,8 @@
 
 from .checkpoints.generators import load_generator, save_generator
 from .config import Config, read_config
-from .factors.discover import Finding, discover
+from .factors.discover import discover
+from .factors.finding import Finding
 from .factors.invert import invert
 from .networks.stylegan import Generator, GeneratorSpec
 from .run import Trained, open_run, train

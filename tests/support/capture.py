@@ -83,7 +83,9 @@ def replayable_stages():
     """Within this, each stage has its steps checked in place of training. Yields the stages' names."""
     checked = []
 
-    def check(stage, schedule, state, optimizers, step, occasional=()):
+    def check(stage, schedule, state, optimizers, step, occasional=(), between=None):
+        if between is not None:
+            between()
         assert all(map(can_capture, optimizers)), f"{schedule.optimizer} cannot be captured"
         for each in (step, *(other for _, other in occasional)):
             assert_replayable(each)

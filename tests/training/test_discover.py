@@ -11,7 +11,7 @@ from semint.calibration.data.samples import factor_values
 from semint.calibration.scoring.measures import psnr
 from semint.runtime import InputError
 from semint.training import Generator, GeneratorSpec, discover, invert, open_run
-from semint.training.config import FactorConfig
+from semint.training.factors.settings import FactorConfig
 from semint.training.pictures import draw
 
 
@@ -36,7 +36,7 @@ def test_scores_find_the_planted_channels(planted, tmp_path):
     def scorer(pictures):
         return {"red": pictures[..., 0].mean((1, 2)), "not green": -pictures[..., 1].mean((1, 2))}
 
-    found = discover(planted, tmp_path / "out", scorer=scorer, top=1)
+    found = discover(planted, tmp_path / "out", scorer=scorer, channels=True, top=1)
     assert [(f.target, f.layer, f.channel) for f in found] == [("red", 3, 1), ("not green", 3, 2)]
     factors = [
         FactorConfig(**f) for f in tomli.loads((tmp_path / "out" / "factors.toml").read_text())["factors"]
@@ -48,14 +48,16 @@ def test_scores_find_the_planted_channels(planted, tmp_path):
 def test_a_region_finds_the_planted_channel(planted, tmp_path):
     region = np.zeros((8, 8), bool)
     region[4:, 4:] = True
-    (best,) = discover(planted, tmp_path / "out", region=region, top=1, candidates=3)
+    (best,) = discover(planted, tmp_path / "out", region=region, channels=True, top=1, candidates=3)
     assert (best.layer, best.channel) == (3, 2)
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"channels": True},
+        {"principal": 0},
+        {"region": (9, 9, 2, 2)},
         {"region": np.ones((3, 3), bool)},
         {"scorer": lambda pictures: {"a": [1]}},
         {"scorer": lambda pictures: 3},

@@ -1,16 +1,21 @@
-"""Which style channels a run reports, and in what units."""
+"""Which channels and directions a run reports, and in what units."""
 
 import logging
+from pathlib import Path
 
-from ...runtime.bundle.factors import Factor
+import torch
+from torch import Tensor
+
+from ...runtime.bundle.factors import Direction, Factor
 from ...runtime.errors import InputError
 from ..config import Config
-from ..loops.regression import style_moments
 from ..networks.stylegan import Generator, GeneratorSpec
 from ..scenes.clevr import CLEVR
 from ..scenes.road import ROAD
 from ..scenes.scene import Scene
+from .latent import LatentSpace
 from .settings import FactorConfig
+from .vectors import read_vector
 
 SCENES = {"road": ROAD, "clevr": CLEVR}
 CONFIG_F = GeneratorSpec((512, 512, 512, 512, 512, 256, 128, 64, 32))
@@ -68,6 +73,52 @@ def _scene_factors(scene: Scene, spec: GeneratorSpec) -> list[Factor]:
     ]
 
 
+def style_moments(generator: Generator) -> tuple[Tensor, Tensor]:
+    """Mean and standard deviation of each style, [D], on the generator's device. A constant one has 0 exactly."""
+    space, where = LatentSpace(generator), generator.const.device
+    return space.style_means.to(where), space.style_deviations.to(where)
+
+
+def _axis(entry: FactorConfig, space: LatentSpace) -> tuple[Tensor, Tensor]:
+    """The weights that read the factor from the styles, and the move that raises it by one. [D] each."""
+    spec = space.generator.spec
+    if entry.direction is not None:
+        vector = read_vector(Path(entry.direction), spec, entry.component, entry.w_layers)
+        move = space.style_move(vector.move).cpu()
+        read = space.style_read(vector.read, move != 0)
+        if not read @ move > 0:
+            raise InputError(
+                f"factor {entry.name!r} is a direction in which this generator's styles never vary"
+            )
+        return read, move / (read @ move)
+    assert entry.layer is not None and entry.channel is not None
+    try:
+        alone = (torch.arange(spec.style_dim) == spec.style_index(entry.layer, entry.channel)).float()
+    except IndexError as error:
+        raise InputError(f"factor {entry.name!r}: there is {error}") from error
+    return alone, alone
+
+
+def _factor(entry: FactorConfig, space: LatentSpace) -> Factor:
+    read, move = _axis(entry, space)
+    mean, deviation = float(read @ space.style_means), space.deviation(read)
+    if deviation == 0:
+        raise InputError(f"factor {entry.name!r} is a style that never varies: choose another channel")
+    scale, offset, unit = entry.scale, entry.offset, entry.unit or ""
+    if scale is None:
+        scale = (-1 if entry.reverse else 1) / deviation
+        offset, unit = offset - mean * scale, "sd" if entry.unit is None else entry.unit
+    elif entry.direction is not None:
+        offset -= mean * scale  # a direction's own zero is the mean picture
+    centre, reach = mean * scale + offset, 3 * deviation * abs(scale)
+    span = (centre - reach, centre + reach)
+    common = {"name": entry.name, "offset": offset, "unit": unit, "group": entry.group, "span": span}
+    if entry.direction is None:
+        return Factor(channel=int(read.argmax()), scale=scale, **common)
+    direction = Direction(move=tuple((move / scale).tolist()), read=tuple((read * scale).tolist()))
+    return Factor(direction=direction, **common)
+
+
 def resolve_factors(config: Config, generator: Generator) -> list[Factor]:
     spec = generator.spec
     if config.generator.scene:
@@ -80,31 +131,7 @@ def resolve_factors(config: Config, generator: Generator) -> list[Factor]:
                 "Channels are reported by number. If these are NVIDIA's FFHQ config-f weights, "
                 "set ffhq_config_f=true to name them"
             )
-    means, deviations = style_moments(generator)
-    factors = []
-    for entry in wanted:
-        try:
-            index = spec.style_index(entry.layer, entry.channel)
-        except IndexError as error:
-            raise InputError(f"factor {entry.name!r}: there is {error}") from error
-        mean, deviation = float(means[index]), float(deviations[index])
-        if deviation == 0:
-            raise InputError(f"factor {entry.name!r} is a style that never varies: choose another channel")
-        scale, offset, unit = entry.scale, entry.offset, entry.unit or ""
-        if scale is None:
-            scale = (-1 if entry.reverse else 1) / deviation
-            offset, unit = offset - mean * scale, "sd" if entry.unit is None else entry.unit
-        centre, reach = mean * scale + offset, 3 * deviation * abs(scale)
-        span = (centre - reach, centre + reach)
-        factors.append(
-            Factor(
-                name=entry.name,
-                channel=index,
-                scale=scale,
-                offset=offset,
-                unit=unit,
-                group=entry.group,
-                span=span,
-            )
-        )
-    return factors
+    if not wanted:
+        return []
+    space = LatentSpace(generator)
+    return [_factor(entry, space) for entry in wanted]

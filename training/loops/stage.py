@@ -3,7 +3,7 @@
 import io
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -46,10 +46,12 @@ class Stage:
         self.checkpoint, self.seed, self.seconds = checkpoint, seed, seconds
         self.done = torch.zeros((), dtype=torch.int64, device=device())
 
-    def minimise(self, schedule: Schedule, network: nn.Module, loss: Step) -> None:
+    def minimise(
+        self, schedule: Schedule, network: nn.Module, loss: Step, between: Callable[[], None] | None = None
+    ) -> None:
         """Train one network, which is on the device, on the loss of a fresh batch."""
         descent = Descent(network, schedule)
-        self.run(schedule, network, [descent.optimizer], lambda: descent(loss))
+        self.run(schedule, network, [descent.optimizer], lambda: descent(loss), between=between)
 
     def run(
         self,
@@ -58,11 +60,13 @@ class Stage:
         optimizers: Sequence[Optimizer],
         step: Step,
         occasional: Sequence[tuple[int, Step]] = (),
+        between: Callable[[], None] | None = None,
     ) -> None:
         """Take the steps not yet done, and after every so many, each `occasional` one.
 
         `state` holds all that a checkpoint needs but the optimisers. A lone process on a GPU
-        replays the steps as CUDA graphs, if its optimisers allow that.
+        replays the steps as CUDA graphs, if its optimisers allow that. `between` is never captured: it
+        runs before each step, and may copy new data into the tensors that the step reads.
         """
         name, start = self.checkpoint.stem, self._resume(state, optimizers)
         numbers = range(start, schedule.steps)
@@ -79,6 +83,8 @@ class Stage:
                 self.done.fill_(number)
                 for optimizer in optimizers:
                     set_rate(optimizer, schedule.rate * _rate_share(schedule, number))
+                if between is not None:
+                    between()
                 total += step()
                 for every, other in occasional:
                     if number % every == 0:

@@ -52,6 +52,11 @@ class GeneratorSpec:
     def style_dim(self) -> int:
         return sum(self.style_widths)
 
+    @property
+    def w_inputs(self) -> int:
+        """The rows of W+, as other code counts them: a toRGB layer shares one with the next convolution."""
+        return 2 * len(self.channels)
+
     def style_index(self, layer: int, channel: int) -> int:
         """The place of a (layer, channel) pair in the flat style vector."""
         widths = self.style_widths
@@ -67,11 +72,10 @@ class Dense(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs) / rate)
         self.bias = nn.Parameter(torch.full((outputs,), bias / rate))
-        self.rate = rate
+        self.rate, self.gain = rate, rate / math.sqrt(inputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        gain = self.rate / math.sqrt(self.weight.shape[1])
-        return F.linear(x, self.weight * gain, self.bias * self.rate)
+        return F.linear(x, self.weight * self.gain, self.bias * self.rate)
 
 
 def _blur_kernel(channels: int) -> Tensor:
