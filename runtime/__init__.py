@@ -3,9 +3,17 @@
 from .bundle.factors import Factor
 from .bundle.promise import Promise
 from .drawing.painter import Pictures
-from .errors import BundleError, CalibrationError, CheckpointError, EngineError, InputError, SemintError
+from .errors import (
+    BundleError,
+    CalibrationError,
+    CheckpointError,
+    EngineError,
+    EngineWarning,
+    InputError,
+    SemintError,
+)
 from .guarantee.drift import DriftMonitor
-from .loading import EngineWarning, load
+from .loading import load
 from .model import Model
 from .result import Interval, Result
 

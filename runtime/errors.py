@@ -21,5 +21,9 @@ class EngineError(SemintError, RuntimeError):
     """An inference engine is unavailable, or failed."""
 
 
+class EngineWarning(UserWarning):
+    """A faster way of running was passed over: a GPU engine that the bundle holds, or a batch size."""
+
+
 class CalibrationError(SemintError, ValueError):
     """No guarantee can be given: the rows are too few or invalid, or the engine is not calibrated."""

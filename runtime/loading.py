@@ -5,48 +5,17 @@ import warnings
 from .backends.engines import Engine, matching
 from .bundle.folder import Bundle, Location
 from .bundle.manifest import Manifest
-from .errors import CalibrationError, EngineError, SemintError
-from .guarantee.calibrated import Calibrated
+from .errors import CalibrationError, EngineError, EngineWarning, SemintError
+from .inputs.resize import compiled
 from .model import Model
 
 WIDTH_ALLOWANCE = 1.05
-
-
-class EngineWarning(UserWarning):
-    """`auto` passed over a GPU engine that the bundle holds."""
 
 
 def too_wide(manifest: Manifest, engine: Engine) -> bool:
     """Whether lower precision costs over 5% in width, as judged on tuning rows."""
     entry = engine.calibration(manifest)
     return entry is not None and entry.relative_width > WIDTH_ALLOWANCE
-
-
-def _mend(bundle: Bundle, engine: Engine, threads: int | None) -> str:
-    """The command that calibrates this engine here."""
-    data = "" if bundle.manifest.promise.source == "generated" else " --data DIR"
-    if engine.backend == "tensorrt":
-        return f"`semint build {bundle.label} --out DEPLOYED --precision {engine.precision}{data}`"
-    options = f"{engine.options}{f' --threads {threads}' if threads else ''}{data}"
-    return f"`semint calibrate {bundle.label} {options}{' --out BUNDLE' if bundle.built_in else ''}`"
-
-
-def _start(bundle: Bundle, engine: Engine, threads: int | None) -> Model:
-    engine.describe()
-    entry = engine.calibration(bundle.manifest)
-    if entry is None:
-        raise CalibrationError(
-            f"the bundle has no calibration for {engine}: run {_mend(bundle, engine, threads)}"
-        )
-    calibrated = Calibrated(bundle, entry)
-    runner = engine.open(bundle, "encoder", threads)
-    if not calibrated.reproduced_by(runner):
-        runner.close()
-        raise CalibrationError(
-            f"{engine} gives other outputs here than when it was calibrated ({entry.version}): "
-            f"run {_mend(bundle, engine, threads)}"
-        )
-    return Model(bundle, engine, runner, calibrated, threads)
 
 
 def load(
@@ -61,13 +30,14 @@ def load(
     allowed = matching(backend, precision)
     opened = Bundle.open(bundle)
     opened.check()
+    compiled()
     held = [engine for engine in allowed if engine.calibration(opened.manifest)]
     if precision == "auto":
         held.sort(key=lambda engine: too_wide(opened.manifest, engine))  # a last resort
     failures: dict[Engine, SemintError] = {}
     for engine in held or [next((e for e in allowed if e.obstacle() is None), allowed[0])]:
         try:
-            model = _start(opened, engine, threads)
+            model = Model(opened, engine, threads)
         except (EngineError, CalibrationError) as error:
             failures[engine] = error
             continue

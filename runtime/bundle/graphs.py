@@ -18,7 +18,7 @@ Profile = dict[str, tuple[Shape, Shape, Shape]]
 INPUT, OUTPUT = "input", "output"
 INGEST = "ingest.onnx"
 BATCH = 16
-BATCHES = (1, BATCH)
+BATCHES = (1, 4, BATCH)
 """The batch sizes at which encoders run. Calibration covers each."""
 
 

@@ -1,6 +1,7 @@
 """An encoder together with its calibration: raw outputs in, results out."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -56,10 +57,27 @@ class Calibrated:
     def result(self, output: Floats, frame: Pixels | None) -> Result:
         """`output` is one row of the encoder's, and becomes the result's own."""
         check_finite(output)
-        quantiles, features = output[self.layout.quantiles], output[self.layout.features]
+        quantiles, features = output.take(self.layout.quantiles), output[self.layout.features]
         lower, upper = self.widen(quantiles)
         in_domain, p_value = frame is None or not wholly_masked(frame), None
         if self.detector is not None:
             score = self.detector.score(output[self.layout.summary]) if in_domain else math.inf
             in_domain, p_value = score <= self.detector.limit, self.detector.p_value(score)
         return Result(self.factors, lower, quantiles[1], upper, in_domain, p_value, features, frame)
+
+    def results(self, outputs: Floats, frames: Sequence[Pixels | None]) -> list[Result]:
+        """`result` for each row of `outputs`, with the arithmetic done once for all."""
+        if len(frames) == 1:
+            return [self.result(outputs[0], frames[0])]
+        check_finite(outputs.reshape(-1))
+        quantiles, summaries = self.layout.split(outputs)
+        lower, upper = self.widen(quantiles)
+        in_domain = [frame is None or not wholly_masked(frame) for frame in frames]
+        p_values = [None] * len(frames)
+        if (detector := self.detector) is not None:
+            distances = np.linalg.norm((summaries - detector.mean) @ detector.whitening, axis=1)
+            scores = np.where(in_domain, distances.astype(np.float64), np.inf)
+            in_domain, p_values = (scores <= detector.limit).tolist(), map(detector.p_value, scores.tolist())
+        features = outputs[:, self.layout.features]
+        rows = zip(lower, quantiles[1], upper, in_domain, p_values, features, frames, strict=True)
+        return [Result(self.factors, *row) for row in rows]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..bundle.factors import Factor
 from ..bundle.promise import Promise, Scaling
+from .sides import endless
 
 Floats = NDArray[np.floating[Any]]
 
@@ -42,25 +43,29 @@ class Widener:
         self.lam = np.full(len(factors), lam, np.float32)
         self.scaling: Scaling = promise.scaling
         self.least, self.most = np.array([(f.least, f.most) for f in factors], np.float32).T.copy()
-        sides = np.array([promise.sides_of(factor.name) for factor in factors])
-        self.free = np.stack([sides == "upper", sides == "lower"])
-        self._endless = np.where(self.free, np.inf, 0).astype(np.float32)
+        self._endless = endless([promise.sides_of(factor.name) for factor in factors])
+        self.free = self._endless > 0
         self._one_sided = bool(self.free.any())
-        self._tolerance = np.full(len(factors), TOLERANCE, np.float32)
+        self._limited = bool(np.isfinite([self.least, self.most]).any())
+        self._floor, self._tolerance = np.array(FLOOR, np.float32), np.array(TOLERANCE, np.float32)
 
     def _reach(self, quantiles: Floats) -> Floats:
-        return reach(half_widths(quantiles[1], quantiles[0], quantiles[2]), self.lam, self.scaling)
+        halves = quantiles[1:] - quantiles[:2]  # `half_widths` in one step: this runs for every frame
+        return reach(np.maximum(halves, self._floor), self.lam, self.scaling)
 
     def __call__(self, quantiles: Floats) -> tuple[Floats, Floats]:
         """float32 [3, ..., K] (lower, point, upper) -> the lower and upper ends, [..., K] each."""
-        sides = self._reach(quantiles)
-        sides += (sides[0] + sides[1]) * self._tolerance
-        return self.within_limits(quantiles[1] - sides[0], quantiles[1] + sides[1])
+        sides, point = self._reach(quantiles), quantiles[1]
+        below, above = sides[0], sides[1]
+        padding = (below + above) * self._tolerance
+        return self.within_limits(point - (below + padding), point + (above + padding))
 
     def within_limits(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
         """No true value passes a physical limit, so cutting an interval there loses no coverage."""
         if self._one_sided:
             lower, upper = lower - self._endless[0], upper + self._endless[1]
+        if not self._limited:
+            return lower, upper
         least, most = self.least, self.most  # np.clip would take several times as long
         return np.minimum(np.maximum(lower, least), most), np.minimum(np.maximum(upper, least), most)
 

@@ -21,6 +21,19 @@ _MISSING = np.array(0xFF000000, "<u4")
 _ANY_SHARE = colour_table(np.array([[1e37]], np.float32))
 
 
+def listed_regions(boxes: Any) -> list[Region]:
+    """[n, 4] boxes from a list, an array or a tensor, as Python's own numbers."""
+    try:
+        array = np.array(boxes.tolist() if hasattr(boxes, "tolist") else list(boxes), np.float64)
+    except (TypeError, ValueError):
+        array = np.zeros(1)
+    if array.shape != (0,) and array.shape[1:] != (4,):
+        raise InputError(
+            "boxes are [n, 4], a row of (left, top, width, height) for each: give even one in a list"
+        )
+    return array.tolist()
+
+
 def _covered(start: float, length: float, limit: int) -> tuple[int, int]:
     """The first pixel and the number of pixels of a stretch of one axis, cut to the picture."""
     first = min(max(math.floor(start + 0.5), 0), limit - 1)
@@ -61,10 +74,6 @@ def fit_box(
         rows = min(down, round(across * rules.height / rules.width))
         columns = min(across, round(down * rules.width / rules.height))
     return _centred(top, down, rows, step[0]), _centred(left, across, columns, step[1])
-
-
-def crop_box(height: int, width: int, region: Region | None, step: int = 1) -> Box:
-    return fit_box(Preprocessing(width=1, height=1, mask=False), height, width, region, (step, step))
 
 
 def fit_mask(mask: Mask, shape: tuple[int, ...], box: Box, size: tuple[int, int]) -> Mask:

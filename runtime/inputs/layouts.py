@@ -122,18 +122,17 @@ def describe(layout: Layout, shape: tuple[int, ...]) -> Picture:
     return Picture(height, width, (plane(0, (1, 1), "y"), *chromas), offset, (2, 2))
 
 
+def buffer_shape(layout: Layout, width: int, height: int) -> tuple[int, ...]:
+    """Of the array that holds a picture of this size."""
+    if min(width, height) < 1:
+        raise InputError(f"a frame cannot be {width}x{height}")
+    if not is_yuv(layout):
+        return height, width, len(layout)
+    rows, columns = (height, 2 * width) if layout[:4] in ("yuyv", "uyvy") else (height * 3 // 2, width)
+    describe(layout, (rows, columns))  # refuses odd sizes
+    return rows, columns
+
+
 def channel_order(layout: Layout) -> slice:
     """Picks red, green and blue from a pixel."""
     return slice(2, None, -1) if layout.startswith("bgr") else slice(3)
-
-
-def is_nv12(layout: Layout) -> bool:
-    return is_yuv(layout)
-
-
-def nv12_height(shape: tuple[int, ...]) -> int:
-    return describe("nv12", shape).height
-
-
-def chroma_box(box: Box, height: int) -> Box:
-    return slice(height + box[0].start // 2, height + box[0].stop // 2), box[1]

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -73,6 +75,16 @@ def prepare_regions(
         yield frame
 
 
+@lru_cache(maxsize=64)
+def _camera_box(
+    height: int, width: int, fit: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Box | None:
+    """The crop of a colour array. Remembering it and its checks halves the Python around a small frame."""
+    check_layout(shape, dtype)
+    rules = Preprocessing(width=width, height=height, mask=False, fit=fit)
+    return fit_box(rules, shape[0], shape[1]) if shape[2:] in ((3,), (4,)) else None
+
+
 def prepare(
     rules: Preprocessing,
     image: ImageLike,
@@ -81,5 +93,9 @@ def prepare(
     region: Region | None = None,
 ) -> Pixels:
     """A new uint8 frame of `rules.shape`."""
+    if mask is None and region is None and layout in ("rgb", "bgr") and type(image) is np.ndarray:
+        box = _camera_box(rules.height, rules.width, rules.fit, image.shape, image.dtype)
+        if box is not None:
+            return resize_rgb(image[box], rules.shape, layout == "bgr")
     (frame,) = prepare_regions(rules, image, (region,), mask, layout)
     return frame

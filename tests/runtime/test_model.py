@@ -1,5 +1,6 @@
 """The model as a host application uses it."""
 
+import io
 import os
 import shutil
 import threading
@@ -9,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import distance, encoded, ends, python
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from semint.calibration.scoring.measures import psnr
-from semint.runtime import EngineError, InputError, load
-from semint.runtime.backends.engines import matching
+from semint.runtime import EngineError, EngineWarning, InputError, load
+from semint.runtime.backends.engines import Engine, matching
+from semint.runtime.inputs import prefetch
 
 
 @pytest.fixture(params=[engine for engine in matching() if not engine.on_gpu], ids=str)
@@ -50,12 +52,131 @@ def test_batch_stream_and_single_calls_agree(each):
     assert each.predict_batch([]) == []
 
 
-def test_a_batch_that_fails_its_probes_runs_frame_by_frame(tiny, monkeypatch):
-    with load(tiny.folder) as model:
-        monkeypatch.setattr(model._calibrated, "reproduced_by", lambda runner: False)
-        found = [ends(result) for result in model.predict_batch(IMAGES)]
-        assert model._batch_encoder is model._encoder
-        np.testing.assert_array_equal(found, [ends(model.predict(image)) for image in IMAGES])
+@pytest.fixture
+def runs(monkeypatch):
+    """The batch size of each run of an encoder on ONNX Runtime, and a 0 for each graph that is opened."""
+    from semint.runtime.backends.onnxruntime import SessionRunner
+
+    seen, run, create = [], SessionRunner.run, SessionRunner.__init__
+    monkeypatch.setattr(SessionRunner, "run", lambda self: (seen.append(len(self.input)), run(self))[1])
+    monkeypatch.setattr(SessionRunner, "__init__", lambda *given: (seen.append(0), create(*given))[1])
+    return seen
+
+
+FRAME = np.random.default_rng(1).integers(0, 256, (90, 160, 3), np.uint8)
+BOXES = [(7 * i - 10.5, 3 * i - 4, 30 + i, 50.2 - i) for i in range(23)]
+
+
+def test_regions_are_each_boxes_own_result(each):
+    mask = np.zeros(FRAME.shape[:2], bool)
+    mask[20:40, 30:90] = True
+    png = encoded(Image.fromarray(FRAME), "PNG")
+    for image, missing, boxes in ((FRAME, mask, np.array(BOXES)), (png, None, iter(BOXES))):
+        for box, result in zip(BOXES, each.predict_regions(image, boxes, missing), strict=True):
+            single = each.predict(FRAME, missing, region=box)
+            np.testing.assert_array_equal(result.frame, single.frame)
+            assert distance(each, result, single) < 1e-3
+            assert result.p_value == pytest.approx(single.p_value, abs=0.01)
+    assert each.predict_regions(FRAME, []) == each.predict_regions(FRAME, np.zeros((0, 4))) == []
+
+
+@pytest.mark.parametrize(
+    ("boxes", "cause"),
+    [
+        ((1, 2, 3, 4), "even one in a list"),
+        (np.ones((2, 6)), r"\[n, 4\]"),
+        (None, r"\[n, 4\]"),
+        ([(1, 2, 3, 4), (1, 2, 3)], r"\[n, 4\]"),
+        ([(1, 2, 3, 4), (200, 2, 3, 4)], r"\(200, 2, 3, 4\).*no part inside 160x90"),
+        ([(1, 2, np.nan, 4)], "no part inside"),
+    ],
+)
+def test_bad_boxes_name_their_cause(model, boxes, cause):
+    with pytest.raises(InputError, match=cause):
+        model.predict_regions(FRAME, boxes)
+
+
+def test_a_warm_model_compiles_nothing_and_runs_whole_batches(tiny, runs):
+    with load(tiny.folder, backend="onnxruntime").warm([(160, 90)]) as model:
+        runs.clear()
+        results = model.predict_regions(FRAME, BOXES)
+        assert runs == [16, 4, 1, 1, 1]
+        model.predict_regions(FRAME, BOXES[:8])
+        assert runs[5:] == [4, 4]
+        model.panel(results[0])
+        assert 0 not in runs
+
+
+def with_batch_entry(bundle, **changes):
+    """Give fp32 on ONNX Runtime an entry of its own for batches of 16."""
+    single = Engine("onnxruntime", "fp32").calibration(bundle.manifest)
+    entry = single.model_copy(update={"batch": 16} | {name: f(single) for name, f in changes.items()})
+    bundle.updated({}, calibrations=(single, entry))
+    return load(bundle.folder, backend="onnxruntime", precision="fp32")
+
+
+def test_a_batch_size_is_served_by_its_own_calibration(tiny_copy):
+    with with_batch_entry(tiny_copy, lam=lambda entry: entry.lam / 2) as model:
+        batch, single = model.predict_batch(IMAGES[[0] * 17])[-2:]
+        np.testing.assert_allclose(batch.upper - batch.lower, (single.upper - single.lower) / 2, rtol=1e-3)
+
+
+def test_a_batch_size_that_fails_its_probes_is_passed_over_with_a_warning(tiny_copy, runs):
+    with with_batch_entry(tiny_copy, probes=lambda entry: entry.probes[::-1]) as model:
+        with pytest.warns(EngineWarning, match="batches of 16 .* `semint calibrate"):
+            model.warm()
+        runs.clear()
+        found = model.predict_batch(IMAGES[:16])
+        assert runs == [4] * 4
+        assert distance(model, found[-1], model.predict(IMAGES[15])) < 1e-3
+
+
+def test_a_batch_takes_each_image_and_mask_before_the_next(model, scenes):
+    pictures = [Image.fromarray(scene.pixels) for scene in scenes]
+    pixels, mask = np.empty_like(scenes[0].pixels), np.empty((128, 128), bool)
+
+    def camera():
+        for scene in scenes:
+            model.predict(scene.pixels)  # a source may call the model too
+            pixels[...] = scene.pixels
+            yield pixels
+
+    def masks():
+        for i in range(len(scenes)):
+            mask[...] = np.arange(128) < i
+            yield mask
+
+    pages = Image.open(io.BytesIO(encoded(pictures[0], "TIFF", save_all=True, append_images=pictures[1:])))
+    files = [encoded(picture, "PNG") for picture in pictures]
+    mixed = [
+        file if i % 3 else picture for i, (file, picture) in enumerate(zip(files, pictures, strict=True))
+    ]
+    expected = [model.predict(scene.pixels, each).frame for scene, each in zip(scenes, masks(), strict=True)]
+    for images in (camera(), ImageSequence.Iterator(pages), iter(files), mixed):
+        np.testing.assert_array_equal([r.frame for r in model.predict_batch(images, masks())], expected)
+    with pytest.raises(InputError, match="masks end after 20"):
+        model.predict_batch(files * 2, masks())
+
+
+def test_a_frame_with_nothing_to_see_is_flagged_on_every_path(model, scenes, monkeypatch):
+    model.warm(pictures=False)
+    for _, calibrated in model._encoders._sizes.values():
+        monkeypatch.setattr(
+            calibrated.detector, "limit", 1e30
+        )  # so that the domain check cannot be the cause
+    pixels, everything = scenes[0].pixels, np.ones((128, 128), bool)
+    clear = encoded(Image.fromarray(np.pad(pixels, ((0, 0), (0, 0), (0, 1)))), "PNG")
+    results = [
+        model.predict(clear),
+        model.predict(pixels, everything),
+        *model.predict_batch([clear, pixels] * 2, [None, everything] * 2),
+        *model.stream([clear]),
+        *model.stream([pixels], everything),
+    ]
+    assert not any(result.in_domain for result in results)
+    left = everything & (np.arange(128) < 64)
+    boxes = model.predict_regions(pixels, [(0, 0, 64, 64), (32, 0, 64, 64)] * 2, left)
+    assert [result.in_domain for result in boxes] == [False, True] * 2
 
 
 def test_a_batch_must_be_a_batch(model, scenes):
@@ -123,10 +244,61 @@ def test_stream_is_bounded_survives_a_reused_buffer_and_stops(model, scenes):
         time.sleep(0.005)
         assert len(read) <= i + 4
     results.close()
-    for thread in threading.enumerate():
-        if thread.name.startswith("semint"):
-            thread.join(60)
-            assert not thread.is_alive()
+    assert not any(thread.name.startswith("semint") for thread in threading.enumerate())
+
+
+def test_closing_a_stream_waits_until_its_source_is_left(model, scenes, monkeypatch):
+    inside, freed = threading.Event(), threading.Event()
+
+    def camera(exposure):
+        yield scenes[0].pixels
+        inside.set()
+        exposure()
+        inside.clear()
+        yield scenes[0].pixels
+
+    for _ in model.stream(camera(lambda: time.sleep(0.1))):
+        inside.wait()
+        break
+    assert not inside.is_set()
+
+    monkeypatch.setattr(prefetch, "PATIENCE", 0.01)
+    results = model.stream(camera(freed.wait))
+    next(results), inside.wait()
+    with pytest.warns(RuntimeWarning, match="still being read"):
+        results.close()
+    freed.set()
+
+
+def test_a_stream_left_open_at_exit_leaves_its_source_first():
+    done = python("""
+        import threading, time
+        from semint.runtime.inputs.prefetch import prefetch
+        inside = threading.Event()
+        def camera():
+            yield 1
+            inside.set(), time.sleep(0.3), print("left")
+        frames = prefetch(camera(), int, 2, 1)
+        next(frames), inside.wait()
+    """)
+    assert done.stdout == "left\n"
+
+
+def test_a_live_stream_gives_the_newest_frame(model, scenes):
+    busy, produced = threading.Semaphore(0), threading.Semaphore(0)
+
+    def camera():
+        yield scenes[0].pixels
+        for first in (1, 8):
+            busy.acquire()
+            yield from (scene.pixels for scene in scenes[first : first + 7])
+            produced.release()
+
+    results = model.stream(camera(), drop_stale=True)
+    for newest in (0, 7):
+        np.testing.assert_array_equal(next(results).frame, scenes[newest].frame)
+        busy.release(), produced.acquire()
+    np.testing.assert_array_equal([result.frame for result in results], [scenes[14].frame])
 
 
 def test_stream_gives_errors_in_their_place(model, scenes):

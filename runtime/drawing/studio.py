@@ -1,0 +1,61 @@
+"""A model's pictures. They take turns apart from the encoder, so that a slow one never holds up `predict`."""
+
+from PIL import Image
+
+from ..backends.engines import Engine
+from ..bundle.factors import grouped
+from ..bundle.folder import Bundle
+from ..errors import InputError
+from ..result import Result, UnknownFactorError
+from ..turns import Turns
+from .painter import Painter, Pictures
+from .panel import compose
+
+
+class Studio:
+    """Opens the generator when it is first needed."""
+
+    def __init__(self, bundle: Bundle, engine: Engine, threads: int | None) -> None:
+        self._bundle, self._manifest, self._engine, self._threads = bundle, bundle.manifest, engine, threads
+        self._painter: Painter | None = None
+        self._turns = Turns()
+
+    def _opened(self) -> Painter:
+        self._painter = self._painter or Painter(self._bundle, self._engine, self._threads)
+        return self._painter
+
+    def _check(self, result: Result) -> None:
+        if result.names != self._manifest.names or len(result.features) != self._manifest.outputs.features:
+            raise InputError("this result comes from another model: draw it with the one that predicted it")
+
+    def warm(self) -> None:
+        with self._turns:
+            if self._manifest.generator is not None:
+                self._opened()
+
+    def render(self, result: Result, name: str) -> Pictures:
+        self._check(result)
+        choices = {factor: [i] for i, factor in enumerate(result.names)} | grouped(result.factors)
+        if name not in choices:
+            raise UnknownFactorError(f"no factor or group is named {name!r}: there are {', '.join(choices)}")
+        with self._turns:
+            painter = self._opened()
+            styles = painter.styles(result)
+            lower, upper = painter.ends(styles, choices[name], result)
+            return Pictures(*map(Image.fromarray, (lower, painter.draw(styles), upper)))
+
+    def panel(self, result: Result, guarantee: str) -> Image.Image:
+        self._check(result)
+        with self._turns:
+            painter = self._opened()
+            styles = painter.styles(result)
+            return compose(
+                result,
+                result.factors,
+                guarantee,
+                painter.draw(styles),
+                lambda members: painter.ends(styles, members, result),
+            )
+
+    def close(self) -> None:
+        self._turns.close(lambda: None if self._painter is None else self._painter.close())

@@ -1,0 +1,91 @@
+"""The frames of a batch, from whatever holds its images."""
+
+import os
+from collections.abc import Iterable, Iterator, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import repeat, zip_longest
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..bundle.graphs import BATCH
+from ..bundle.manifest import Preprocessing
+from ..errors import InputError
+from .frames import Pixels, Region
+from .images import ImageLike, read_mask
+from .layouts import Layout, is_yuv
+from .prefetch import is_file
+from .preprocess import prepare
+from .resize import resize_rgb
+
+Pair = tuple[Any, ImageLike | None]
+"""An image and its mask."""
+
+
+def _counted(images: Iterable[Any], masks: Iterable[ImageLike | None]) -> Iterator[Pair]:
+    ended: Any = object()
+    for count, pair in enumerate(zip_longest(images, masks, fillvalue=ended)):
+        if pair[0] is ended or pair[1] is ended:
+            fewer = "images" if pair[0] is ended else "masks"
+            raise InputError(f"the {fewer} end after {count}: give one mask, or None, for each image")
+        yield pair
+
+
+def paired(images: Iterable[Any], masks: Iterable[ImageLike | None] | None, layout: Layout) -> Iterator[Pair]:
+    """Neither iterable is read ahead, since either may reuse its buffer."""
+    pixel_shapes = ((), (1,), (2,)) if is_yuv(layout) else ((), (1,), (3,), (4,))
+    one_array = (
+        tuple(getattr(images, "shape", (0,) * 5))[2:] in pixel_shapes and getattr(images, "ndim", 0) > 1
+    )
+    if one_array or isinstance(images, str | os.PathLike | bytes | Image.Image):
+        raise InputError("predict_batch takes a sequence of images: for one image, call predict")
+    if masks is None:
+        return zip(images, repeat(None))
+    if isinstance(images, Sized) and isinstance(masks, Sized) and len(images) != len(masks):
+        raise InputError(f"there are {len(images)} images but {len(masks)} masks: give one each, or None")
+    return _counted(images, masks)
+
+
+def is_stack(rules: Preprocessing, images: object) -> bool:
+    """Whether `images` is one array of RGB pictures that have the encoder's size."""
+    return isinstance(images, np.ndarray) and (images.dtype, images.shape[1:]) == (
+        np.uint8,
+        (*rules.shape[:2], 3),
+    )
+
+
+def unstacked(rules: Preprocessing, stack: Pixels) -> Iterator[Pixels]:
+    """With nothing to resize, a whole batch is copied as one tall picture."""
+    for start in range(0, len(stack), BATCH):
+        tall = stack[start : start + BATCH].reshape(-1, rules.width, 3)
+        yield from resize_rgb(tall, (len(tall), *rules.shape[1:]), bgr=False).reshape(-1, *rules.shape)
+
+
+def prepare_each(
+    rules: Preprocessing, pairs: Iterable[Pair], layout: Layout, region: Region | None, threads: int
+) -> Iterator[Pixels]:
+    """Each array or PIL image is prepared before the next is asked for.
+
+    A run of files is decoded on `threads` threads, and to its end, before the engine wants those cores.
+    """
+    decoding: list[Future[Pixels]] = []
+
+    def decoded() -> list[Pixels]:
+        frames = [future.result() for future in decoding]
+        decoding.clear()
+        return frames
+
+    pool = ThreadPoolExecutor(threads, "semint-decode")
+    try:
+        for image, mask in pairs:
+            if is_file(image):
+                kept = mask if mask is None or is_file(mask) else read_mask(mask).copy()
+                decoding.append(pool.submit(prepare, rules, image, kept, layout, region))
+                continue
+            if decoding:
+                yield from decoded()
+            yield prepare(rules, image, mask, layout, region)
+        yield from decoded()
+    finally:
+        pool.shutdown(cancel_futures=True)
