@@ -52,6 +52,22 @@ def test_a_region_finds_the_planted_channel(planted, tmp_path):
     assert (best.layer, best.channel) == (3, 2)
 
 
+def test_directions_for_regions_and_scores_move_their_own_patch(planted, tmp_path):
+    def scorer(pictures):
+        return {"red": pictures[..., 0].mean((1, 2)), "green": pictures[..., 1].mean((1, 2))}
+
+    regions = {"top left": (0, 0, 4, 4), "bottom right": (4, 4, 4, 4)}
+    found = discover(planted, tmp_path / "out", region=regions, scorer=scorer, top=1, principal=0)
+    assert [f.target for f in found] == ["top left", "bottom right", "red", "green"]
+    w = planted.latents(torch.randn(200, 16, generator=torch.Generator().manual_seed(3)))
+    colours = planted.synthesize(planted.affine(w)).mean((2, 3))
+    for finding, colour in zip(found, (0, 1, 0, 1), strict=True):
+        change = (planted.synthesize(planted.affine(w + finding.vector.move)).mean((2, 3)) - colours).mean(0)
+        assert abs(change[colour]) > 4 * abs(change[1 - colour])
+        assert abs(np.corrcoef(w @ finding.vector.read, colours[:, colour])[0, 1]) > 0.9
+    assert min(f.effect for f in found[2:]) > 2
+
+
 @pytest.mark.parametrize(
     "options",
     [

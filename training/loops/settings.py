@@ -33,6 +33,11 @@ class GeneratorConfig(Schedule):
     mapping_layers: PositiveInt = 2
     r1: NonNegativeFloat = 0.5
     path_length: NonNegativeFloat = 2.0
+    fit: Literal["crop", "stretch"] = "crop"
+    mirror: bool = False
+    augment: bool = True
+    average: PositiveInt = 30_000
+    compile: bool = True
 
     @model_validator(mode="after")
     def _check(self) -> "GeneratorConfig":

@@ -5,11 +5,14 @@ the paper's modulated convolution, and a form that every inference engine accept
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .kernels import PLAIN, Kernels
 
 EPSILON = 1e-8
 SLOPE = 0.2
@@ -84,7 +87,7 @@ def _blur_kernel(channels: int) -> Tensor:
 
 
 class StyledConv(nn.Module):
-    """Modulate, convolve (doubling the size if `up`), demodulate, add stored noise, activate."""
+    """Modulate, convolve (doubling the size if `up`), demodulate, add noise (by default its own), activate."""
 
     noise: Tensor
     blur: Tensor
@@ -100,7 +103,9 @@ class StyledConv(nn.Module):
         self.clamp = clamp
         self.noisy = True
 
-    def forward(self, x: Tensor, style: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, style: Tensor, kernels: Kernels = PLAIN, noise: Tensor | None = None
+    ) -> Tensor:
         # Styles and demodulation stay in fp32. The epsilon is a floor, not a term, because ONNX's
         # optimiser drops a term so near zero.
         unit = 1 / math.sqrt(self.weight[0].numel())
@@ -113,14 +118,10 @@ class StyledConv(nn.Module):
         restore = torch.rsqrt(energy.clamp(min=EPSILON * scale))
         kernel = (self.weight * unit).to(x.dtype)
         x = x * style.to(x.dtype)[:, :, None, None]
-        if self.up:
-            x = F.conv_transpose2d(x, kernel.transpose(0, 1), stride=2)
-            x = F.conv2d(x, self.blur.to(x.dtype), padding=1, groups=self.blur.shape[0])
-        else:
-            x = F.conv2d(x, kernel, padding=1)
+        x = kernels.convolve_up(x, kernel, self.blur.to(x.dtype)) if self.up else kernels.convolve(x, kernel)
         x = x * restore.to(x.dtype)[:, :, None, None] + (self.bias * GAIN).to(x.dtype)[:, None, None]
         if self.noisy:
-            x = x + (self.noise * (self.noise_strength * GAIN)).to(x.dtype)
+            x = x + ((self.noise if noise is None else noise) * (self.noise_strength * GAIN)).to(x.dtype)
         x = F.leaky_relu(x, SLOPE)
         return x if self.clamp is None else x.clamp(-self.clamp, self.clamp)
 
@@ -134,9 +135,9 @@ class ToRGB(nn.Module):
         self.bias = nn.Parameter(torch.zeros(3))
         self.clamp = clamp
 
-    def forward(self, x: Tensor, style: Tensor) -> Tensor:
+    def forward(self, x: Tensor, style: Tensor, kernels: Kernels = PLAIN) -> Tensor:
         scale = (style / math.sqrt(self.weight.shape[1])).to(x.dtype)[:, :, None, None]
-        rgb = F.conv2d(x * scale, self.weight.to(x.dtype), self.bias.to(x.dtype))
+        rgb = kernels.convolve(x * scale, self.weight.to(x.dtype), self.bias.to(x.dtype))
         return rgb if self.clamp is None else rgb.clamp(-self.clamp, self.clamp)
 
 
@@ -181,23 +182,37 @@ class Generator(nn.Module):
     def styles(self, z: Tensor) -> Tensor:
         return self.affine(self.latents(z))
 
-    def synthesize(self, styles: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """[n, D] -> [n, 3, H, W]. Convolutions run in `dtype`; the picture is summed in fp32."""
+    def synthesize(
+        self,
+        styles: Tensor,
+        dtype: torch.dtype = torch.float32,
+        kernels: Kernels = PLAIN,
+        noise: Sequence[Tensor] = (),
+    ) -> Tensor:
+        """[n, D] -> [n, 3, H, W]. Convolutions run in `dtype`; the picture is summed in fp32.
+
+        `noise`, from `fresh_noise`, takes the place of the stored noise.
+        """
+        fresh = iter(noise)
         x = self.const.to(dtype)[None].contiguous(memory_format=torch.channels_last)
         image: Tensor | None = None
         for layer, style in zip(self.layers, styles.split(self.spec.style_widths, 1), strict=True):
             if isinstance(layer, StyledConv):
-                x = layer(x, style)
+                x = layer(x, style, kernels, next(fresh) if noise else None)
             elif image is None:
-                image = layer(x, style).float()
+                image = layer(x, style, kernels).float()
             else:
-                image = F.conv_transpose2d(image, self.blur, stride=2, padding=1, groups=3)
-                image = image + layer(x, style).float()
+                image = kernels.enlarge(image, self.blur) + layer(x, style, kernels).float()
         assert image is not None
         return image
 
     def forward(self, z: Tensor) -> Tensor:
         return self.synthesize(self.styles(z))
+
+    def fresh_noise(self, count: int) -> list[Tensor]:
+        """[count, 1, size, size] for each convolution."""
+        stored = [layer.noise for layer in self.layers if isinstance(layer, StyledConv)]
+        return [torch.randn(count, 1, *noise.shape, device=noise.device) for noise in stored]
 
     def skip_silent_noise(self) -> None:
         """Leave out the noise of layers whose strength is zero, which also stops its training."""
