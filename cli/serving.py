@@ -21,8 +21,9 @@ def demo(
     """Degrade a few road scenes, print their intervals beside the truth, and draw them."""
     from ..calibration.data.samples import Purpose, generate
     from ..runtime import load
+    from ..runtime.bundle.folder import BUILT_IN
 
-    with load("road") as model:
+    with load(BUILT_IN / "road") as model:
         out.mkdir(parents=True, exist_ok=True)
         print(f"road, on {model.engine}. {model.guarantee}\n")
         for seed, name in enumerate(_DEMO_SCENES):

@@ -1,6 +1,7 @@
 """Adding nodes around an ONNX graph, and running the result."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,21 @@ Operand = str | ArrayLike
 Shape = Sequence[int | str] | None
 
 
-def open_session(model: onnx.ModelProto, options: ort.SessionOptions | None = None) -> ort.InferenceSession:
-    options = options or ort.SessionOptions()
+def open_session(model: onnx.ModelProto, folded: Path | None = None) -> Any:
+    """An ONNX Runtime session on the CPU, which can also save the model with its constants `folded`."""
+    options = ort.SessionOptions()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    if folded is not None:
+        # The basic level also folds batch norms, and adds no operator of ONNX Runtime's own.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(folded)
+    return ort.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+    )
 
 
-def run_rows(session: ort.InferenceSession, rows: NDArray[Any], batch: int) -> list[NDArray[Any]]:
+def run_rows(session: Any, rows: NDArray[Any], batch: int) -> list[NDArray[Any]]:
     """Each output of a graph of one input, for any number of rows."""
     name = session.get_inputs()[0].name
     parts = [session.run(None, {name: rows[start : start + batch]}) for start in range(0, len(rows), batch)]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,11 @@ from onnx import TensorProto
 from ...runtime.bundle.factors import Factor
 from ...runtime.bundle.graphs import INPUT, OUTPUT
 from ...runtime.errors import InputError
-from ..editing import Editor, Shape, open_session
+from ...runtime.inputs.frames import Pixels
+from ..editing import Editor, Shape, open_session, run_rows
 from .interface import ImageInput, Normalisation
+from .original import Original
+from .reading import read_model, refusing, standardised
 from .spreads import Spreads
 
 LEAST_SPREAD = 0.002
@@ -36,12 +40,46 @@ class _Activation(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
-    """A `standardised` model and how to feed it. `widths` has the number of values in each of its outputs."""
+    """A user's model: as it came, `standardised`, and how to feed it."""
 
+    original: Original
     model: onnx.ModelProto
-    image: ImageInput
     normalisation: Normalisation
-    widths: Sequence[int]
+
+    @staticmethod
+    def open(
+        path: Path,
+        pixels: str | None,
+        *,
+        channels: str = "rgb",
+        mean: Sequence[float] = (0,),
+        std: Sequence[float] = (1,),
+        layout: str | None = None,
+        size: tuple[int, int] | None = None,
+    ) -> "Network":
+        model = read_model(path)
+        with refusing(f"cannot convert {path}"):
+            image = ImageInput.of(model, layout, size)
+            normalisation = Normalisation.of(image, pixels, channels, mean, std)
+            return Network(Original.of(model, image), standardised(model, image.shape), normalisation)
+
+    @property
+    def image(self) -> ImageInput:
+        return self.original.image
+
+    def check(self, frames: Pixels) -> None:
+        """Refuse unless the converted model gives the original's values, for frames alone and in a batch."""
+        expected = self.original.values(frames, self.normalisation)
+        if not np.isfinite(expected).all():
+            raise InputError("the model's output is not finite: check --pixels, or export it again in fp32")
+        share = 0.05 if self.image.dtype == np.float16 else 0.01
+        slack = share * np.maximum(np.ptp(expected, axis=0), 0.1 * np.abs(expected).max(0))
+        remedy = "export it with a dynamic batch axis, in evaluation mode"
+        with refusing(f"the model cannot run at other batch sizes ({remedy})"):
+            session = open_session(self.survey())
+            found = [run_rows(session, frames, batch)[0] for batch in (1, len(frames))]
+        if not all(own.shape == expected.shape and (np.abs(own - expected) <= slack).all() for own in found):
+            raise InputError(f"the model's output for a picture is random, or depends on its batch: {remedy}")
 
     def _start(self) -> Editor:
         editor, rule, first = Editor(self.model, "semint"), self.normalisation, self.image.channels_first
@@ -110,7 +148,7 @@ class Network:
         """[n, M]: every output, side by side."""
         flat = [
             editor.add("Reshape", editor.add("Cast", value.name, to=TensorProto.FLOAT), [-1, width])
-            for value, width in zip(self.model.graph.output, self.widths, strict=True)
+            for value, width in zip(self.model.graph.output, self.original.widths.values(), strict=True)
         ]
         return editor.add("Concat", *flat, axis=1)
 

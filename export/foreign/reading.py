@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import TensorProto, inliner, numpy_helper, version_converter
 
-from ...runtime.errors import CheckpointError, InputError
+from ...runtime.errors import CheckpointError, InputError, SemintError
 from ..editing import Editor, open_session, shapes_of
 
 OPSET = 18
@@ -23,7 +22,7 @@ def refusing(what: str) -> Generator[None]:
     """protobuf, onnx and ONNX Runtime each raise many types of their own on a model that they cannot use."""
     try:
         yield
-    except (MemoryError, InputError):
+    except (MemoryError, SemintError):
         raise
     except Exception as error:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:400]
@@ -49,7 +48,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [value for value in model.graph.input if value.name not in weights]
     if len(inputs) != 1:
-        names = ", ".join(value.name for value in inputs)
+        names = ", ".join(repr(value.name) for value in inputs)
         raise InputError(
             f"{path} has {len(inputs)} inputs ({names}): export it with the image as its only one"
         )
@@ -77,13 +76,9 @@ def _in_fp32(graph: onnx.GraphProto) -> None:
 
 
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX Runtime's basic level folds constants and batch norms, and adds no operator of its own."""
     with tempfile.TemporaryDirectory() as folder:
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
-        open_session(model, options)
-        return onnx.load(options.optimized_model_filepath)
+        open_session(model, path := Path(folder, "folded.onnx"))
+        return onnx.load(path)
 
 
 def _any_batch(model: onnx.ModelProto, batch: int) -> onnx.ModelProto:

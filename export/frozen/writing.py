@@ -42,13 +42,13 @@ class Frozen(NamedTuple):
 def _check(frozen: onnx.ModelProto, model: Model, probes: Probes, height: int, width: int) -> None:
     """Replay the probes as a host will. The added nodes could lead an engine to choose other kernels."""
     shape = 1, height, width, 3
-    graph = Graph(_CANDIDATE, model.precision, shape, np.uint8, (1, probes.least.shape[1]), np.float32)
+    graph = Graph(_CANDIDATE, model.engine.precision, shape, np.uint8, (1, probes.least.shape[1]), np.float32)
     with tempfile.TemporaryDirectory() as folder:
         trial = Bundle(Path(folder), model.bundle.without_plans().manifest)
         trial = trial.staged({_CANDIDATE: packed(frozen).SerializeToString()})
-        if model.backend == "tensorrt":
+        if model.engine.backend == "tensorrt":
             trial = deploy.with_plan(trial, _CANDIDATE, [{INPUT: (shape, shape, shape)}])
-        with closing(driver(model.backend).open_runner(trial, graph, model.threads)) as runner:
+        with closing(driver(model.engine.backend).open_runner(trial, graph, model.threads)) as runner:
             found = np.array([run_one(runner, frame) for frame in enlarged(probes.pictures, height, width)])
     if not np.all((probes.least <= found) & (found <= probes.most)):
         raise EngineError(
