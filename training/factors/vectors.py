@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...runtime.errors import InputError
+from ...runtime.errors import CheckpointError, InputError
 from ..checkpoints.weights import Array, read_weights
 from ..networks.stylegan import GeneratorSpec
 from .latent import Vector
@@ -91,7 +91,8 @@ def read_vector(
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MB")
         return _vector(_content(path), spec, component, layers)
-    except OSError as error:
-        raise InputError(f"cannot read the direction {path}: {error.strerror or error}") from error
-    except (ValueError, TypeError, KeyError, RuntimeError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot use {path} as a direction: {error}") from error
+    except CheckpointError:
+        raise
+    except Exception as error:  # NumPy and zipfile raise many types on damaged data
+        cause = error.strerror if isinstance(error, OSError) else None
+        raise InputError(f"cannot use {path} as a direction: {cause or error}") from error
