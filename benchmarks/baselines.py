@@ -1,106 +1,81 @@
-"""The same architectures as a user would run them elsewhere, with every ordinary advantage.
-
-They have random weights, the same threads, frames that are already packed, and no calibration to apply.
-"""
+"""A bundle's architectures in PyTorch, with random weights, the same threads, and no calibration to apply."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..calibration.data.samples import Sample
 from ..export.modules import EncoderGraph, GeneratorGraph
-from ..export.trace import quiet
-from ..runtime.bundle.manifest import Manifest
+from ..runtime.bundle.manifest import Manifest, Preprocessing
+from ..runtime.errors import BundleError
+from ..runtime.inputs.frames import fit_box
+from ..runtime.inputs.resize import taps
 from ..training.checkpoints.weights import spec_from
 from ..training.networks.encoder import Encoder, EncoderSpec
 from ..training.networks.stylegan import GeneratorSpec
 from .networks import random_generator, settled
+from .stock import colour_picture
+from .stock_gpu import Forward
 from .timing import Call
+from .workload import Workload
 
-Rows = Sequence[np.ndarray]
+
+def _network(manifest: Manifest, role: str) -> nn.Module:
+    if role not in manifest.networks:
+        raise BundleError("this bundle's network came as an ONNX file, so it has no PyTorch form")
+    record = manifest.networks[role]
+    if role == "encoder":
+        return EncoderGraph(settled(Encoder(spec_from(EncoderSpec, record))), manifest.factors).eval()
+    generator = random_generator(spec_from(GeneratorSpec, record), noise=record["noise"] is True)
+    return GeneratorGraph(generator, torch.float32).eval()
 
 
-def _in_torch(forward: Callable[[Tensor], Tensor], rows: Rows, device: str) -> Call:
+def in_torch(
+    manifest: Manifest, role: str, on_gpu: bool, threads: int, compiled: bool = False
+) -> Callable[[NDArray[Any] | Tensor], NDArray[Any]]:
+    """The encoder or the generator, from an array or a tensor to an array."""
+    torch.set_num_threads(threads)
+    device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
+    module = _network(manifest, role).to(device)
+    run = torch.compile(module) if compiled else module
+
+    @torch.inference_mode()
+    def forward(rows: NDArray[Any] | Tensor) -> NDArray[Any]:
+        return run(torch.as_tensor(rows, device=device)).cpu().numpy()
+
+    return forward
+
+
+def _resized(rules: Preprocessing, crop: Tensor) -> Tensor:
+    """uint8 [H, W, 3] -> float32 [1, 3, height, width]: block averages, and then linear interpolation."""
+    blocks = taps(crop.shape[0], rules.height).block, taps(crop.shape[1], rules.width).block
+    pixels = crop[None].permute(0, 3, 1, 2).float()
+    pooled = pixels if blocks == (1, 1) else F.avg_pool2d(pixels, blocks)
+    return F.interpolate(pooled, (rules.height, rules.width), mode="bilinear")
+
+
+def all_in_torch(manifest: Manifest, work: Workload, on_gpu: bool, threads: int) -> Call:
+    """The bundle's preprocessing and its encoder, both in eager PyTorch."""
+    forward, rules = in_torch(manifest, "encoder", on_gpu, threads), manifest.preprocessing
+    device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
+
+    @torch.inference_mode()
     def call(i: int) -> object:
-        with torch.inference_mode():
-            return forward(torch.from_numpy(rows[i % len(rows)]).to(device)).cpu().numpy()
+        image = torch.as_tensor(colour_picture(work.image(i), work.layout), device=device)[..., :3]
+        boxes = [fit_box(rules, image.shape[0], image.shape[1], region) for region in work.regions(i)]
+        frames = torch.cat([_resized(rules, image[box]) for box in boxes]).permute(0, 2, 3, 1).round()
+        frames = frames.flip(3) if work.layout.startswith("bgr") else frames
+        return forward(F.pad(frames, (0, 1)) if rules.mask else frames)
 
     return call
 
 
-def _stock_export(module: nn.Module, row: np.ndarray) -> bytes:
-    with quiet():
-        program = torch.onnx.export(module, (torch.from_numpy(row),), input_names=["x"], verbose=False)
-    assert program is not None
-    return program.model_proto.SerializeToString()
-
-
-def _contenders(
-    module: nn.Module, rows: Rows, threads: int, device: str, skipped: dict[str, str]
-) -> dict[str, Call]:
-    graph = _stock_export(module.eval(), rows[0])
-    module.to(device)
-
-    def onnxruntime() -> Call:
-        import onnxruntime as ort
-
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        return lambda i: session.run(None, {"x": rows[i % len(rows)]})
-
-    def openvino() -> Call:
-        import openvino as ov
-
-        core = ov.Core()
-        compiled: Any = core.compile_model(core.read_model(graph), "CPU", {"INFERENCE_NUM_THREADS": threads})
-        return lambda i: compiled(rows[i % len(rows)])
-
-    makers: dict[str, Callable[[], Call]] = {
-        "eager PyTorch": lambda: _in_torch(module, rows, device),
-        "torch.compile": lambda: _in_torch(torch.compile(module), rows, device),
-        "stock ONNX Runtime": onnxruntime,
-        "stock OpenVINO": openvino,
-    }
-    calls = {}
-    for name, make in makers.items():
-        try:
-            with quiet():
-                call = make()
-                call(0)
-            calls[name] = call
-        except Exception as error:  # a missing engine or compiler loses one line, and is reported
-            skipped[name] = " ".join(str(error).split())[:200]
-    return calls
-
-
-def _encoder(manifest: Manifest) -> nn.Module:
-    spec = spec_from(EncoderSpec, manifest.networks["encoder"])
-    return EncoderGraph(settled(Encoder(spec)), manifest.factors).eval()
-
-
-def _frames(samples: Sequence[Sample]) -> Rows:
-    return [sample.frame[None] for sample in samples[:32]]
-
-
 def eager_intervals(manifest: Manifest, samples: Sequence[Sample]) -> Call:
     """The encoder's architecture in eager PyTorch, on the CPU."""
-    return _in_torch(_encoder(manifest), _frames(samples), "cpu")
-
-
-def baseline_calls(
-    manifest: Manifest, samples: Sequence[Sample], threads: int, on_gpu: bool, skipped: dict[str, str]
-) -> tuple[dict[str, Call], dict[str, Call]]:
-    """Calls for intervals, and calls for one picture. What cannot run is added to `skipped`."""
-    torch.set_num_threads(threads)
-    device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
-    spec = spec_from(GeneratorSpec, manifest.networks["generator"])
-    generator = random_generator(spec, noise=manifest.networks["generator"]["noise"] is True)
-    styles = [generator.styles(torch.randn(1, spec.z_dim)).numpy() for _ in range(4)]
-    return (
-        _contenders(_encoder(manifest), _frames(samples), threads, device, skipped),
-        _contenders(GeneratorGraph(generator, torch.float32), styles, threads, device, skipped),
-    )
+    forward: Forward = in_torch(manifest, "encoder", False, torch.get_num_threads())
+    frames = [sample.frame[None] for sample in samples[:32]]
+    return lambda i: forward(frames[i % len(frames)])

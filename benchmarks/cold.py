@@ -22,8 +22,7 @@ def main(bundle: str, backend: str, precision: str, threads: str) -> None:
     imported = time.perf_counter()
     model = load(bundle, backend=backend, precision=precision, threads=int(threads))
     loaded = time.perf_counter()
-    size = model.bundle.manifest.preprocessing.size
-    model.predict(np.zeros((size, size, 3), np.uint8))
+    model.predict(np.zeros((*model.bundle.manifest.preprocessing.shape[:2], 3), np.uint8))
     first = time.perf_counter()
     spans = {"import_ms": imported - start, "load_ms": loaded - imported, "first_call_ms": first - loaded}
     print(json.dumps({name: 1000 * span for name, span in spans.items()} | {"peak_mb": _peak_megabytes()}))

@@ -1,12 +1,15 @@
 """`semint bench`: what a user's call costs on each engine, beside that engine's risk and width."""
 
 import json
+import math
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..calibration.data.samples import Purpose, Sample, generate
 from ..calibration.scoring.evaluation import score
@@ -15,14 +18,18 @@ from ..runtime.backends.engines import matching
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.graphs import run_one
 from ..runtime.drawing.painter import Painter
+from ..runtime.encoders import open_encoder
 from ..runtime.errors import CalibrationError, EngineError, InputError
 from ..runtime.guarantee.calibrated import Calibrated
-from ..runtime.inputs.preprocess import prepare
+from ..runtime.inputs.layouts import Layout
+from ..runtime.inputs.preprocess import prepare, prepare_regions
 from ..runtime.loading import load
 from ..runtime.model import Model
 from ..runtime.progress import track
+from .contenders import interval_baselines, picture_baselines
 from .machine import describe_machine
 from .timing import Call, Timing, interleave
+from .workload import Workload
 
 BATCHES = (1, 16, 64, 256)
 
@@ -46,8 +53,13 @@ def predicting(model: Model, samples: Sequence[Sample]) -> Call:
     return lambda i: model.predict(images[i % len(images)])
 
 
-def _quality(models: Sequence[Model], samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    found = []
+def _quality(models: Sequence[Model], n: int | None) -> list[dict[str, Any]]:
+    """Risk and width on fresh samples. Only `evaluate`, given pictures, can score labels."""
+    bundle, found = models[0].bundle, []
+    if bundle.manifest.labelled or bundle.manifest.generator is None:
+        return [{"rows": 0, "risk": None, "error": None, "width": None} for _ in models]
+    n = min(max((1 << 25) // bundle.manifest.generator.resolution**2, 16), 1000) if n is None else n
+    samples = list(track(generate(bundle, n, 0, Purpose.EVALUATION, engine=models[0].engine), "Sampling", n))
     for model in models:
         with closing(model.engine.open(model.bundle, "encoder", model.threads)) as runner:
             (rows,) = observe(model.bundle.manifest, [runner], samples)
@@ -58,26 +70,68 @@ def _quality(models: Sequence[Model], samples: Sequence[Sample]) -> list[dict[st
     return found
 
 
-def _stages(model: Model, samples: Sequence[Sample], stack: ExitStack) -> dict[str, Call]:
-    runner = stack.enter_context(closing(model.engine.open(model.bundle, "encoder", model.threads)))
-    calibrated, rules = Calibrated(model.bundle, model.calibration), model.bundle.manifest.preprocessing
-    image, frame = samples[0].pixels, samples[0].frame
+def _stages(model: Model, work: Workload, stack: ExitStack) -> dict[str, Call]:
+    """The parts of a call on the host. The engine and the intervals are those of one frame."""
+    runner, calibrated = open_encoder(model.bundle, model.engine, model.threads)
+    stack.callback(runner.close)
+    rules, result = model.bundle.manifest.preprocessing, model.predict(work.image(0), layout=work.layout)
+    frame = prepare(rules, work.image(0), layout=work.layout)
     output = run_one(runner, frame)
-    return {
-        "preprocess": lambda i: prepare(rules, image),
+    stages: dict[str, Call] = {
+        "preprocess": lambda i: (
+            prepare(rules, work.image(i), layout=work.layout)
+            if work.boxes is None
+            else list(prepare_regions(rules, work.image(i), work.regions(i), layout=work.layout))
+        ),
         "engine": lambda i: runner.run(),
         "intervals": lambda i: calibrated.result(output, frame),
-        "predict": predicting(model, samples),
+        "predict" if work.boxes is None else "predict_regions": work.on(model),
     }
+    generator = model.bundle.manifest.generator
+    if (
+        generator is None or generator.resolution <= 256
+    ):  # a larger panel is its pictures' time and little else
+        stages["panel"] = lambda i: model.panel(result)
+    return stages
 
 
-def _pictures(models: Sequence[Model], samples: Sequence[Sample], stack: ExitStack) -> dict[str, Call]:
+def _throughput(model: Model, seconds: float, p50: float) -> dict[str, float]:
+    """Frames a second, by batch size, for one array of frames that have the encoder's size."""
+    sizes = [size for size in BATCHES if size <= 16 or size * p50 < 500]
+    images = np.resize(
+        model.bundle.probes()[..., :3], (max(sizes), *model.bundle.manifest.preprocessing.shape[:2], 3)
+    )
+    calls = {str(size): lambda i, size=size: model.predict_batch(images[:size]) for size in sizes}
+    timings = interleave(calls, seconds, label="Timing batches")
+    return {size: 1000 * int(size) / timing.p50 for size, timing in timings.items()}
+
+
+def _models(
+    bundle: Location,
+    backend: str,
+    precision: str,
+    threads: int | None,
+    stack: ExitStack,
+    skipped: dict[str, str],
+) -> list[Model]:
+    """Every matching engine that loads here, with the one that `load` chooses first."""
+    models = [stack.enter_context(load(bundle, backend=backend, precision=precision, threads=threads))]
+    for engine in matching(backend, precision):
+        if engine != models[0].engine and engine.calibration(models[0].bundle.manifest):
+            try:
+                models.append(stack.enter_context(Model(models[0].bundle, engine, threads)))
+            except (CalibrationError, EngineError) as error:
+                skipped[str(engine)] = str(error)
+    return models
+
+
+def _pictures(models: Sequence[Model], stack: ExitStack) -> dict[str, Call]:
     """One picture on each distinct generator engine, the default's first."""
     calls: dict[str, Call] = {}
     for model in models:
         if str(model.picture_engine) not in calls:
             painter = stack.enter_context(closing(Painter(model.bundle, model.engine, model.threads)))
-            styles = painter.styles(model.predict(samples[0].pixels))
+            styles = painter.styles(model.predict(model.bundle.probes()[0]))
             calls[str(model.picture_engine)] = lambda i, painter=painter, styles=styles: painter.draw(styles)
     return calls
 
@@ -96,69 +150,45 @@ def bench(
     fps: float | None = None,
     n: int | None = None,
     baselines: bool = False,
+    frame: tuple[int, int] | None = None,
+    layout: Layout = "rgb",
+    boxes: int = 0,
 ) -> dict[str, Any]:
     """Measure every matching engine that loads here, and return plain values, ready for JSON.
 
-    Each line gets about `seconds`. Risk and width are from `n` fresh samples: by default 1,000, or
-    fewer for a large generator. `baselines` needs PyTorch.
+    Each line gets about `seconds`. Calls take a `frame` (width, height) in `layout`, by default of the
+    encoder's size, whole or as so many `boxes`. Risk and width are from `n` fresh samples: by default
+    1,000, or fewer for a large generator. `baselines` adds those of OpenCV and PyTorch that are installed.
     """
-    if not seconds > 0 or (fps is not None and not fps > 0):
+    if not 0 < seconds < math.inf or (fps is not None and not fps > 0):
         raise InputError("seconds and fps must be above 0")
     with ExitStack() as stack:
-        default = stack.enter_context(load(bundle, backend=backend, precision=precision, threads=threads))
-        opened, models, skipped = default.bundle, [default], {}
-        for engine in matching(backend, precision):
-            if engine != default.engine and engine.calibration(opened.manifest):
-                try:
-                    models.append(
-                        stack.enter_context(
-                            load(bundle, backend=engine.backend, precision=engine.precision, threads=threads)
-                        )
-                    )
-                except (CalibrationError, EngineError) as error:
-                    skipped[str(engine)] = str(error)
-        resolution = opened.manifest.generator.resolution
-        n = min(max((1 << 25) // resolution**2, 16), 1000) if n is None else n
-        samples = list(
-            track(generate(opened, n, 0, Purpose.EVALUATION, engine=default.engine), "Sampling", n)
-        )
-
-        encoders = {str(model.engine): predicting(model, samples) for model in models}
-        pictures = _pictures(models, samples, stack)
+        skipped: dict[str, str] = {}
+        models = _models(bundle, backend, precision, threads, stack, skipped)
+        default, opened = models[0], models[0].bundle
+        work, draws = Workload.of(opened, frame, layout, boxes), opened.manifest.generator is not None
+        encoders = {str(model.engine): work.on(model) for model in models}
+        pictures = _pictures(models, stack) if draws else {}
         if baselines:
-            from .baselines import baseline_calls
-
-            other_encoders, other_pictures = baseline_calls(
-                opened.manifest, samples, default.threads, default.engine.on_gpu, skipped
-            )
-            encoders, pictures = encoders | other_encoders, pictures | other_pictures
+            encoders |= interval_baselines(default, work, skipped)
+            pictures |= picture_baselines(default, skipped) if draws else {}
         intervals = _plain(interleave(encoders, seconds, fps, "Timing intervals"))
-        for model, quality in zip(models, _quality(models, samples), strict=True):
+        for model, quality in zip(models, _quality(models, n), strict=True):
             intervals[str(model.engine)] |= (
                 quality | _cold_start(model) | {"version": model.engine.describe()}
             )
-
-        results = [default.predict(sample.pixels, sample.mask) for sample in samples[:32]]
-        stages = _stages(default, samples, stack)
-        if resolution <= 256:  # a larger panel is its pictures' time and little else
-            stages["panel"] = lambda i: default.panel(results[i % len(results)])
-        images = [samples[i % n].pixels for i in range(max(BATCHES))]
-        sizes = [size for size in BATCHES if size <= 16 or size * intervals[str(default.engine)]["p50"] < 500]
-        batches = interleave(
-            {str(s): lambda i, s=s: default.predict_batch(images[:s]) for s in sizes},
-            seconds / 2,
-            label="Timing batches",
-        )
+        stages = interleave(_stages(default, work, stack), seconds, label="Timing stages")
         return {
             "bundle": opened.folder.name,
             "description": opened.manifest.description,
             "machine": describe_machine(),
             "threads": default.threads,
             "fps": fps,
+            "frame": {"width": work.size[0], "height": work.size[1], "layout": layout, "boxes": boxes},
             "default": str(default.engine),
             "intervals": intervals,
-            "pictures": _plain(interleave(pictures, seconds, label="Timing pictures")),
-            "stages": _plain(interleave(stages, seconds, label="Timing stages")),
-            "frames_per_second": {size: 1000 * int(size) / timing.p50 for size, timing in batches.items()},
+            "pictures": _plain(interleave(pictures, seconds, label="Timing pictures")) if draws else {},
+            "stages": _plain(stages),
+            "frames_per_second": _throughput(default, seconds / 2, stages["engine"].p50),
             "skipped": skipped,
         }

@@ -23,6 +23,7 @@ _PACKAGES = (
     "semint",
     "numpy",
     "pillow",
+    "llvmlite",
     "onnxruntime",
     "onnxruntime-gpu",
     "openvino",

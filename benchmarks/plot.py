@@ -9,12 +9,15 @@ from ..calibration.plots import AFTER, BEFORE
 
 def latency_chart(report: dict[str, Any]) -> Figure:
     figure = Figure((11, 1.4 + 0.34 * len(report["intervals"])), dpi=120, layout="constrained")
-    for axes, part, title in zip(
-        figure.subplots(1, 2), ("intervals", "pictures"), ("Intervals", "One picture"), strict=True
+    titles = {"intervals": "Intervals"} | ({"pictures": "One picture"} if report["pictures"] else {})
+    for axes, (part, title) in zip(
+        figure.subplots(1, len(titles), squeeze=False)[0], titles.items(), strict=True
     ):
         rows = sorted(report[part].items(), key=lambda row: -row[1]["p50"])
         medians, tails = ([timing[key] for _, timing in rows] for key in ("p50", "p99"))
-        colours = [BEFORE if name.startswith(("eager", "torch", "stock")) else AFTER for name, _ in rows]
+        colours = [
+            BEFORE if name.startswith(("eager", "torch", "stock", "OpenCV")) else AFTER for name, _ in rows
+        ]
         spread = [[0] * len(rows), [tail - median for tail, median in zip(tails, medians, strict=True)]]
         bars = axes.barh([name for name, _ in rows], medians, color=colours, xerr=spread)
         axes.bar_label(bars, [f"{median:.3g}" for median in medians], padding=4)

@@ -10,7 +10,7 @@ from . import options
 from .printing import tell
 
 
-def _size(text: str | None) -> tuple[int, int] | None:
+def frame_size(text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
     if (match := re.fullmatch(r"(\d{1,9})x(\d{1,9})", text.lower())) is None:
@@ -34,7 +34,7 @@ def freeze(
     from .. import export
 
     frozen = export.freeze(
-        bundle, out, frame=_size(frame), backend=backend, precision=precision, threads=threads
+        bundle, out, frame=frame_size(frame), backend=backend, precision=precision, threads=threads
     )
     print(frozen.guarantee)
     tell(f"Wrote {frozen.model}, for RGB frames of {frozen.frame[0]}x{frozen.frame[1]}.")

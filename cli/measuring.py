@@ -1,12 +1,19 @@
 """bench, verify and experiment."""
 
+import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Exit, Option
 
 from . import options
+from .exchanging import frame_size
 from .printing import plain, print_error, print_json, print_table
+
+
+def _digits(milliseconds: float) -> str:
+    """Four significant figures, and never an exponent."""
+    return f"{milliseconds:.{max(3 - math.floor(math.log10(max(milliseconds, 1e-3))), 0)}f}"
 
 
 def _print_timings(title: str, timings: dict[str, dict[str, Any]], compare: bool = True) -> None:
@@ -14,7 +21,7 @@ def _print_timings(title: str, timings: dict[str, dict[str, Any]], compare: bool
     rows = [
         [
             name + " *" * t["unstable"],
-            *(f"{t[key]:.3f}" for key in ("p50", "p90", "p99", "max")),
+            *(_digits(t[key]) for key in ("p50", "p90", "p99", "max")),
             t["count"],
             *[f"{t['p50'] / first:.2f}x"] * compare,
         ]
@@ -31,9 +38,9 @@ def _print_bench(report: dict[str, Any]) -> None:
         f"({' '.join(machine['features'])}), {machine['system']}"
     )
     print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()) + "\n")
-    _print_timings(
-        f"intervals at {report['fps']:g} fps" if report["fps"] else "intervals", report["intervals"]
-    )
+    frame, pace = report["frame"], f" at {report['fps']:g} fps" if report["fps"] else ""
+    boxes = f", {frame['boxes']} boxes" if frame["boxes"] else ""
+    _print_timings(f"{frame['width']}x{frame['height']} {frame['layout']}{boxes}{pace}", report["intervals"])
     rows = [
         (
             name,
@@ -49,7 +56,8 @@ def _print_bench(report: dict[str, Any]) -> None:
         if "risk" in t
     ]
     print_table(("engine", "risk", "width", "import ms", "load ms", "first call ms", "peak MB"), rows)
-    _print_timings("one picture", report["pictures"])
+    if report["pictures"]:
+        _print_timings("one picture", report["pictures"])
     _print_timings(f"stages on {report['default']}", report["stages"], compare=False)
     print_table(
         ("batch", "frames/s"), [(size, f"{rate:.0f}") for size, rate in report["frames_per_second"].items()]
@@ -65,11 +73,19 @@ def bench(
     as_json: options.Json = False,
     seconds: Annotated[float, Option(help="Time given to each line.")] = 1.0,
     fps: Annotated[float | None, Option(help="Pace calls like a camera, instead of back to back.")] = None,
+    frame: Annotated[
+        str | None,
+        Option(metavar="WIDTHxHEIGHT", help="Time a camera's frames, such as 1920x1080, resize included."),
+    ] = None,
+    layout: Annotated[
+        str, Option(help="Of those frames: rgb, bgr, nv12, yuyv and so on.", parser=str.lower, metavar="TEXT")
+    ] = "rgb",
+    boxes: Annotated[int, Option(min=0, help="Time `predict_regions` on so many boxes in each frame.")] = 0,
     budget_ms: Annotated[
         float | None, Option(help="Exit with status 1 if the default engine's p99 is over this.")
     ] = None,
     baselines: Annotated[
-        bool, Option("--baselines", help="Also time PyTorch and stock exports. Needs the train extra.")
+        bool, Option("--baselines", help="Also time stock engines, and OpenCV and PyTorch if installed.")
     ] = False,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a PNG chart. Needs the report extra.")
@@ -94,13 +110,16 @@ def bench(
         fps=fps,
         n=n,
         baselines=baselines,
+        frame=frame_size(frame),
+        layout=cast(Any, layout),
+        boxes=boxes,
     )
     (print_json if as_json else _print_bench)(report)
     if latency_chart and plot:
         latency_chart(report).savefig(plot, format="png")
     p99 = report["intervals"][report["default"]]["p99"]
     if budget_ms is not None and not p99 <= budget_ms:
-        print_error(f"p99 on {report['default']} is {p99:.3f} ms, over the budget of {budget_ms:g} ms")
+        print_error(f"p99 on {report['default']} is {_digits(p99)} ms, over the budget of {budget_ms:g} ms")
         raise Exit(1)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from itertools import groupby
 from typing import Any, Literal, overload
@@ -71,9 +71,9 @@ class Model:
             self._studio.warm()
         return self
 
-    def _for_gpu(self, image: Any, layout: Layout) -> bool:
+    def _for_gpu(self, image: Any, layout: Layout, regions: Sequence[Region | None]) -> bool:
         if self._encoders.gpu is not None:
-            return self._encoders.gpu.takes(image, layout)
+            return self._encoders.gpu.takes(image, layout, regions)
         if not isinstance(image, np.ndarray) and is_on_device(image):
             raise InputError(
                 f"the frame is on a GPU, but {self.engine} reads host memory: use backend='tensorrt' or 'cuda'"
@@ -95,7 +95,7 @@ class Model:
         ordered. The image, or its `region` (left, top, width, height), is cropped or stretched as the
         bundle's were. `stream` is the CUDA stream on which to read a GPU frame.
         """
-        if self._for_gpu(image, layout):
+        if self._for_gpu(image, layout, [region]):
             return self._encoders.on_gpu(image, [region], mask, layout, stream)[0]
         return self._encoders.one(prepare(self._rules, image, mask, layout, region))
 
@@ -113,8 +113,10 @@ class Model:
         The image is decoded once, and the boxes run in batches.
         """
         regions = listed_regions(boxes)
-        if self._for_gpu(image, layout):
-            return self._encoders.on_gpu(image, regions, mask, layout, stream) if regions else []
+        if not regions:
+            return []
+        if self._for_gpu(image, layout, regions):
+            return self._encoders.on_gpu(image, regions, mask, layout, stream)
         return self._encoders.many(prepare_regions(self._rules, image, regions, mask, layout))
 
     def predict_batch(

@@ -129,7 +129,9 @@ def buffer_shape(layout: Layout, width: int, height: int) -> tuple[int, ...]:
     if not is_yuv(layout):
         return height, width, len(layout)
     rows, columns = (height, 2 * width) if layout[:4] in ("yuyv", "uyvy") else (height * 3 // 2, width)
-    describe(layout, (rows, columns))  # refuses odd sizes
+    picture = describe(layout, (rows, columns))
+    if picture.height != height:
+        raise InputError(f"a frame of layout {layout} has an even height, not {height}")
     return rows, columns
 
 

@@ -1,15 +1,20 @@
 """The harness's bookkeeping. No test asserts a time."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
 
-from semint.benchmarks import bench, random_bundle, timing, verify
+from semint.benchmarks import baselines, bench, random_bundle, timing, verify
+from semint.benchmarks.contenders import interval_baselines
 from semint.benchmarks.experiments import Study
+from semint.benchmarks.stock import opencv_feed
 from semint.benchmarks.timing import Timing, interleave
+from semint.benchmarks.workload import Workload
 from semint.calibration import sample
 from semint.runtime import load
+from semint.runtime.bundle.graphs import run_many
 
 
 def test_percentiles_and_instability():
@@ -52,23 +57,47 @@ def test_bench_reports_every_engine_with_its_risk(tiny, tmp_path):
     assert len(latency_chart(report).axes) == 2
 
 
-def test_baselines_run_the_same_shapes(tiny, monkeypatch):
+@pytest.mark.parametrize(("layout", "boxes"), [("bgr", 0), ("rgb", 5), ("nv12", 0)])
+def test_baselines_do_the_same_work(tiny, monkeypatch, layout, boxes):
     import torch
-
-    from semint.benchmarks.baselines import baseline_calls
-    from semint.calibration.data.samples import Purpose, generate
 
     def no_compiler(module):
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(torch, "compile", no_compiler)
-    skipped = {}
-    encoders, pictures = baseline_calls(
-        tiny.manifest, list(generate(tiny, 2, 0, Purpose.SAMPLE)), torch.get_num_threads(), False, skipped
+    work, skipped = Workload.of(tiny, (640, 480), layout, boxes), {}
+    ramp = np.add.outer(np.linspace(0, 30, len(work.image(1))), np.linspace(0, 30, 640)) + 90
+    work.image(1)[...] = ramp if layout == "nv12" else ramp[..., None] * (0.5, 1, 1.5)
+    with load(tiny.folder, precision="fp32") as model:
+        calls, results = interval_baselines(model, work, skipped), work.on(model)(1)
+        frames = np.stack([result.frame for result in (results if boxes else [results])])
+        resized = opencv_feed(tiny.manifest.preprocessing, work, model.threads)(1)
+        assert np.abs(resized.astype(int) - frames).max() <= 3
+        with closing(model.engine.open(tiny, "encoder")) as runner:
+            np.testing.assert_allclose(
+                calls["OpenCV + stock ONNX Runtime"](1), run_many(runner, resized), atol=1e-3
+            )
+    assert skipped["OpenCV + torch.compile"] == "no compiler"
+    assert len({call(1).shape for call in calls.values()}) == 1
+    monkeypatch.setattr(
+        baselines, "in_torch", lambda *_: np.asarray
+    )  # the network's input is then the result
+    assert np.abs(baselines.all_in_torch(tiny.manifest, work, False, 1)(1) - frames).max() <= 3
+
+
+def test_the_command_times_frames_and_boxes(cli, tiny):
+    options = "--backend", "onnxruntime", "--precision", "fp32", "--seconds", 0.01, "-n", 20
+    status, out, _ = cli(
+        "bench", tiny.folder, *options, "--frame", "320x240", "--layout", "NV12", "--boxes", 3
     )
-    assert skipped["torch.compile"] == "no compiler"
-    np.testing.assert_allclose(encoders["eager PyTorch"](1), encoders["stock ONNX Runtime"](1)[0], atol=1e-3)
-    assert pictures["eager PyTorch"](0).shape == (1, 32, 32, 3)
+    assert status == 0 and "320x240 nv12, 3 boxes" in out and "predict_regions" in out
+    for wrong, cause in (
+        ("--boxes=3", "frame size"),
+        ("--layout=yuv", "unknown layout"),
+        ("--frame=99999x99999", "limit"),
+    ):
+        status, _, error = cli("bench", tiny.folder, *options, wrong)
+        assert status and cause in error
 
 
 def test_verify_passes_a_sound_bundle_and_fails_each_fault(tiny_copy):
