@@ -25,8 +25,8 @@ def wanted_plans(bundle: Bundle, encoders: Sequence[Engine]) -> dict[str, list[P
     # Widths are compared with fp32's, and rows are generated in fp32.
     parts: list[tuple[Role, Engine]] = [("encoder", engine) for engine in (*encoders, _EXACT)]
     if manifest.generator is not None:
-        parts += [("sampler", _EXACT), ("head", _EXACT), ("generator", _EXACT)]
-        parts += [("generator", generator_engine(bundle, engine)) for engine in encoders]
+        parts.extend([("sampler", _EXACT), ("head", _EXACT), ("generator", _EXACT)])
+        parts.extend(("generator", generator_engine(bundle, engine)) for engine in encoders)
     plans = {ingest.GRAPH.name: [ingest.profile(manifest.preprocessing, batch) for batch in BATCHES]}
     for role, engine in parts:
         shapes = [

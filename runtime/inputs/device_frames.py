@@ -16,6 +16,8 @@ from .layouts import Layout, describe, is_yuv
 LEGACY_STREAM = 1
 """How both protocols, and CUDA itself, name the default stream."""
 
+Regions = Sequence[Region | None] | NDArray[Any]
+
 DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f"}
 
@@ -24,9 +26,7 @@ _DLPACK_KINDS = {0: "i", 1: "u", 2: "f"}
 class FrameRunner(Protocol):
     """An encoder that crops and resizes frames itself, and that can run while the host does other work."""
 
-    def takes(
-        self, image: Any, layout: Layout, regions: Sequence[Region | None] | NDArray[Any] = (None,)
-    ) -> bool:
+    def takes(self, image: Any, layout: Layout, regions: Regions = (None,)) -> bool:
         """Whether `image` is on the GPU, or is a host array large enough to be worth resizing there."""
         ...
 
@@ -35,13 +35,19 @@ class FrameRunner(Protocol):
         image: Any,
         mask: ImageLike | None,
         layout: Layout,
-        regions: Sequence[Region | None] | NDArray[Any],
+        regions: Regions,
         stream: int | None = None,
     ) -> tuple[NDArray[Any], Pixels | None]:
         """The encoder's outputs and its input frames for one region or more, in new memory.
 
         The frames are None for a GPU frame without a mask, whose pixels never reach the host.
         """
+        ...
+
+    def run_frames(
+        self, pairs: Sequence[tuple[Any, ImageLike | None]], layout: Layout, region: Region | None
+    ) -> tuple[NDArray[Any], Pixels | None]:
+        """The same for GPU frames and their masks: as many of the first as fit in a batch, which is over 1."""
         ...
 
     def warm(self, shape: tuple[int, ...], layout: Layout) -> None:

@@ -8,6 +8,8 @@ from semint.benchmarks import verify
 from semint.calibration import build, calibrate
 from semint.runtime import load
 from semint.runtime.backends.engines import Engine, matching
+from semint.runtime.bundle.folder import Bundle
+from semint.runtime.inputs.preprocess import prepare
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +34,8 @@ def bundle_for(tmp_path_factory):
 @pytest.mark.parametrize("engine", [engine for engine in matching() if engine.on_gpu], ids=str)
 def test_acceptance(bundle_for, engine, scenes):
     folder = bundle_for(engine.backend)
+    if not engine.calibration(Bundle.open(folder).manifest):
+        pytest.skip(f"this TensorRT cannot build {engine}")
     _, checks = verify(folder, backend=engine.backend, precision=engine.precision, budget_ms=1e6)
     assert all(check.passed for check in checks), checks
     with load(folder, backend=engine.backend, precision=engine.precision) as model:
@@ -41,35 +45,71 @@ def test_acceptance(bundle_for, engine, scenes):
             assert distance(model, result, model.predict(scene.pixels)) < 0.002
 
 
-def test_graph_replay_reads_each_new_input(bundle_for, scenes, monkeypatch):
-    folder = bundle_for("tensorrt")
+@pytest.fixture(params=["tensorrt", "cuda"])
+def backend(request):
+    return request.param
+
+
+def test_graph_replay_reads_each_new_input(bundle_for, scenes, monkeypatch, backend):
+    folder = bundle_for(backend)
     from semint.runtime.backends.gpu import cudart
 
     launches, call = [], cudart.call
     monkeypatch.setattr(cudart, "call", lambda name, *args: (launches.append(name), call(name, *args))[1])
-    with load(folder, backend="tensorrt") as model:
+    with load(folder, backend=backend, precision="fp32") as model:
         replayed = [ends(model.predict(scene.pixels)) for scene in scenes]
     assert launches.count("cudaGraphLaunch") >= len(scenes)
-    monkeypatch.setattr(cudart.Resources, "captured", lambda *args: None)
-    with load(folder, backend="tensorrt") as model:
+    monkeypatch.setattr(cudart.Resources, "_captured", lambda *args: None)
+    with load(folder, backend=backend, precision="fp32") as model:
         np.testing.assert_allclose(
             replayed, [ends(model.predict(scene.pixels)) for scene in scenes], atol=1e-3
         )
 
 
-@pytest.mark.parametrize("layout", ["rgb", "bgr", "rgba", "nv12"])
-def test_frames_on_the_gpu(bundle_for, scenes, layout):
-    folder = bundle_for("tensorrt")
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
+@pytest.fixture(scope="module", params=["tensorrt", "cuda"])
+def served(request, bundle_for):
+    with load(bundle_for(request.param), backend=request.param, precision="fp16") as model:
+        yield model
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
-    pixels = np.pad(
-        scenes[0].pixels.repeat(3, 0).repeat(3, 1), ((0, 0), (64, 64), (0, int(layout == "rgba")))
-    )
-    if layout == "nv12":
-        pixels = np.concatenate([pixels[..., 1], pixels[::2, :, 2]])
-    stream = torch.cuda.Stream()
-    with load(folder, backend="tensorrt", precision="fp32") as model, torch.cuda.stream(stream):
-        pitched = torch.from_numpy(np.concatenate([pixels, pixels], 1)).cuda()[:, : pixels.shape[1]]
-        result = model.predict(pitched, layout=layout, stream=stream.cuda_stream)
-        assert distance(model, result, model.predict(pixels, layout=layout)) < 0.005
+    return module
+
+
+def camera(scene, layout):
+    """A scene at three times its size between black bars. For YUV, its green and blue stand in for the planes."""
+    pixels = np.pad(scene.pixels.repeat(3, 0).repeat(3, 1), ((0, 0), (64, 64), (0, int(layout == "rgba"))))
+    if layout in ("nv12", "i420-full"):
+        return np.concatenate([pixels[..., 1], pixels[::2, :, 2]])
+    return np.ascontiguousarray(pixels[..., 1:]) if layout == "uyvy" else pixels
+
+
+@pytest.mark.parametrize("layout", ["rgb", "bgr", "rgba", "nv12", "i420-full", "uyvy"])
+def test_frames_on_the_gpu(served, torch, scenes, layout):
+    pixels, stream = camera(scenes[0], layout), torch.cuda.Stream()
+    padded = pixels if layout.startswith("i420") else np.concatenate([pixels, pixels], 1)
+    with torch.cuda.stream(stream):
+        pitched = torch.from_numpy(padded).cuda()[:, : pixels.shape[1]]
+        result = served.predict(pitched, layout=layout, stream=stream.cuda_stream)
+    assert distance(served, result, served.predict(pixels, layout=layout)) < 0.005
+
+
+def test_boxes_and_masks_on_the_gpu_give_the_hosts_pixels(served, torch, scenes):
+    rng, rules = np.random.default_rng(0), served.bundle.manifest.preprocessing
+    pixels, mask = camera(scenes[0], "rgb"), np.tri(384, 512, -200, dtype=bool)
+    boxes = np.hstack([rng.uniform(-20, 300, (19, 2)), rng.uniform(40, 400, (19, 2))])
+    results = served.predict_regions(torch.from_numpy(pixels).cuda(), boxes, mask)
+    for box, result in zip(boxes, results, strict=True):
+        assert np.abs(result.frame.astype(int) - prepare(rules, pixels, mask, region=box)).max() <= 1
+
+
+@pytest.mark.filterwarnings("error::semint.runtime.EngineWarning")
+def test_a_list_of_gpu_frames_is_a_batch(served, torch, scenes):
+    pictures = [camera(scene, "rgb") for scene in scenes]
+    results = served.predict_batch([torch.from_numpy(pixels).cuda() for pixels in pictures])
+    for result, expected in zip(results, served.predict_batch(pictures), strict=True):
+        assert distance(served, result, expected) < 0.005

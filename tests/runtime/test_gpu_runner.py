@@ -168,6 +168,22 @@ def test_after_warming_no_box_or_smaller_frame_compiles_or_allocates(cuda, fakes
         assert cuda.calls.count("cudaGraphLaunch") == 4 and "cudaMalloc" not in cuda.calls
 
 
+def test_gpu_frames_of_several_sizes_share_one_run_of_the_encoder(cuda):
+    rng = np.random.default_rng(5)
+    pictures = [
+        rng.integers(0, 256, (*size, 3), np.uint8) for size in ((50, 70), (50, 70), (90, 140), (40, 60))
+    ]
+    masks = [None, np.tri(50, 70, dtype=bool), None, None]
+    frames = [DeviceArray(cuda, pixels) for pixels in pictures]
+    with mirror(SQUARE, 5) as runner:
+        cuda.cudaStreamSynchronize(LEGACY)
+        outputs, _ = runner.run_frames(list(zip(frames, masks, strict=True)), "bgr", (2, 3, 60, 40))
+        assert runner.run_frames([(frames[0], None)] * 7, "bgr", None)[0].shape[0] == 5
+    for found, pixels, mask, frame in zip(outputs, pictures, masks, frames, strict=True):
+        assert_like_the_host(found, SQUARE, pixels, mask, "bgr", [(2, 3, 60, 40)])
+        frame.free()
+
+
 def test_growing_frames_do_not_accumulate(cuda):
     held = set()
     with mirror(SQUARE, 1) as runner:
@@ -190,6 +206,7 @@ def test_only_large_plain_host_arrays_are_uploaded(cuda):
 
 def test_a_frame_over_the_limit_needs_a_region(cuda, monkeypatch):
     monkeypatch.setattr("semint.runtime.backends.gpu.runner.MAX_SIDE", 128)
+    monkeypatch.setattr(ingest, "MAX_SIDE", 128)
     pixels = np.random.default_rng(4).integers(0, 256, (200, 300, 3), np.uint8)
     frame, regions = DeviceArray(cuda, pixels), [(170, 70, 128, 128)]
     with mirror(SQUARE, 1) as runner:

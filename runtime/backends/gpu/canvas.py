@@ -1,16 +1,12 @@
 """From a camera's frame to the encoder's output, for any boxes, in one CUDA graph."""
 
 import math
-from collections.abc import Sequence
 from contextlib import ExitStack
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...bundle.graphs import OUTPUT
 from ...bundle.manifest import Preprocessing
-from ...inputs.device_frames import RawFrame
-from ...inputs.frames import Mask
 from ...inputs.layouts import Picture
 from . import ingest
 from .binding import Bind
@@ -39,7 +35,7 @@ class Canvas:
         """`bind` binds the ingest graph, which fills `frames`. `encode` is the work that follows it."""
         self.height, self.width = (math.ceil(side / _GRID) * _GRID for side in size)
         self._rules, self._stream, self._masked = rules, stream, False
-        self._boxes = np.empty((0, 2, 2), np.intp)
+        self._aimed = b""
         self._runs = ingest.runs(self.height, rules.height), ingest.runs(self.width, rules.width)
         self._batch = batch = frames.shape[0]
         self.resources = resources = Resources()
@@ -93,9 +89,9 @@ class Canvas:
             self.launch = resources.replay(enqueue, stream)
             unless_built.pop_all()
 
-    def paste(self, frame: RawFrame, picture: Picture, part: Sequence[Sequence[int]]) -> None:
-        """Copy `part` of a frame, ((top, bottom), (left, right)) in pixels, to the top left corner."""
-        (top, bottom), (left, right) = part
+    def paste(self, crops: ingest.Crops) -> None:
+        """Copy the part of a frame that its boxes cover to the top left corner."""
+        frame, picture, (top, left, bottom, right) = crops.frame, crops.picture, crops.part
         row = frame.shape[1] * frame.shape[2]
         for index, target in self._pixels.items():
             plane = picture.planes[index]
@@ -111,19 +107,20 @@ class Canvas:
                 self._stream,
             )
 
-    def aim(self, boxes: NDArray[np.intp], picture: Picture, missing: Sequence[Mask | None] | None) -> None:
-        """Choose the next launch's boxes, [n, (rows, columns), (start, stop)], and their masks."""
-        if not np.array_equal(boxes, self._boxes):
-            self._boxes = boxes[:0]  # until all the taps are written
+    def aim(self, crops: ingest.Crops, chosen: slice) -> None:
+        """Choose the next launch's boxes. No launch for other boxes may still be queued."""
+        boxes, missing = crops.boxes[chosen], crops.missing and crops.missing[chosen]
+        if boxes.tobytes() != self._aimed:
+            self._aimed = b""  # until all the taps are written
             for step, pair in self._taps.items():
                 for axis, values in enumerate(pair):
                     starts, stops = boxes[:, axis].T // step[axis]
                     values[: len(boxes)] = self._runs[axis][stops - starts]
                     values[: len(boxes), :, 0] += starts[:, None]
-            self._boxes = boxes
+            self._aimed = boxes.tobytes()
         if missing is not None or self._masked:
             self._masked = True
-            values = ingest.base(self._rules, picture, missing or [None] * self._batch)
+            values = ingest.base(self._rules, crops.picture, missing or [None] * self._batch)
             upload(self._base.address, values, self._stream)
             call("cudaStreamSynchronize", self._stream)
             self._masked = missing is not None

@@ -4,6 +4,7 @@ That graph is `boxes.onnx`, which `semint.export.ingest_graph` writes and explai
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,8 +13,12 @@ from numpy.typing import NDArray
 
 from ...bundle.graphs import Profile, Shape
 from ...bundle.manifest import Preprocessing
-from ...inputs.frames import Mask
-from ...inputs.layouts import Picture
+from ...errors import InputError
+from ...inputs.device_frames import RawFrame, Regions
+from ...inputs.frames import Mask, fit_box
+from ...inputs.images import ImageLike, read_mask
+from ...inputs.layouts import Layout, Picture, describe
+from ...inputs.preprocess import missing_pixels
 from ...inputs.resize import taps
 
 GRAPH = Path(__file__).with_name("boxes.onnx")
@@ -25,6 +30,39 @@ MAX_SIDE = 8192
 Floats = NDArray[np.float32]
 
 _MISSING = (-1e4, -1e4, -1e4, 255)  # black once clipped, whatever the planes add
+
+
+@dataclass(frozen=True)
+class Crops:
+    """The boxes to read from a frame. `part` is the (top, left, bottom, right) that holds them all.
+
+    `boxes` are [n, (rows, columns), (start, stop)] within that part, each with its `missing` pixels if there
+    is a mask.
+    """
+
+    frame: RawFrame
+    picture: Picture
+    part: tuple[int, int, int, int]
+    boxes: NDArray[np.intp]
+    missing: list[Mask | None] | None
+
+
+def locate(
+    rules: Preprocessing, frame: RawFrame, mask: ImageLike | None, layout: Layout, regions: Regions
+) -> Crops:
+    picture = describe(layout, frame.shape)
+    size = picture.height, picture.width
+    boxes = [fit_box(rules, *size, region, picture.step) for region in regions]
+    top, left = min(rows.start for rows, _ in boxes), min(columns.start for _, columns in boxes)
+    bottom, right = max(rows.stop for rows, _ in boxes), max(columns.stop for _, columns in boxes)
+    if (span := max(bottom - top, right - left)) > MAX_SIDE:
+        raise InputError(f"the crop spans {span} px, over the GPU path's limit of {MAX_SIDE}: give a region")
+    masks = None if mask is None else [read_mask(mask)]
+    missing = None if masks is None else [missing_pixels(rules, masks, size, box) for box in boxes]
+    ends = [(r.start - top, r.stop - top, c.start - left, c.stop - left) for r, c in boxes]
+    return Crops(
+        frame, picture, (top, left, bottom, right), np.array(ends, np.intp).reshape(-1, 2, 2), missing
+    )
 
 
 def shapes(rules: Preprocessing, boxes: int, plane: Shape) -> dict[str, Shape]:
