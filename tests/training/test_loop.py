@@ -119,6 +119,22 @@ def test_a_format_1_checkpoint_resumes_with_its_optimisers_averages(name, tmp_pa
     torch.testing.assert_close(new.state_dict(), old.state_dict(), atol=5e-4, rtol=0, check_stride=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["adam", "muon"])
+def test_a_graph_takes_the_same_steps_as_plain_calls(name, tmp_path, monkeypatch):
+    def trained(file):
+        (network, loss), calls = regression(), []
+        schedule = Schedule(optimizer=name, steps=30, rate=0.01, decay=0.5)
+        Stage(tmp_path / file, 0, 60).minimise(schedule, network, lambda: calls.append(0) or loss())
+        return network.state_dict(), len(calls)
+
+    replayed, captured_calls = trained("replayed")
+    monkeypatch.setattr("semint.training.loops.stage.can_capture", lambda optimizer: False)
+    plain, plain_calls = trained("plain")
+    assert (captured_calls, plain_calls) == (4, 30)
+    torch.testing.assert_close(replayed, plain, atol=1e-3, rtol=0)
+
+
 def test_weights_that_are_not_finite_are_never_saved(tmp_path):
     network, loss = regression()
     stage = Stage(tmp_path / "stage", 0, 0)

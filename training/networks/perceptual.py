@@ -2,6 +2,7 @@
 
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -48,7 +49,8 @@ class Lpips:
         self._shift, self._scale = shift_and_scale[:, :, None, None]
 
     def _features(self, images: Tensor) -> list[Tensor]:
-        x = ((images - self._shift) / self._scale).to(compute_dtype(), memory_format=torch.channels_last)
+        x = (images.to(device()) - self._shift) / self._scale
+        x = x.to(compute_dtype(), memory_format=torch.channels_last)
         features = []
         for stage in self._stages:
             x = F.max_pool2d(x, 2) if features else x
@@ -115,7 +117,9 @@ class Identity:
 
     def __call__(self, first: Tensor, second: Tensor) -> Tensor:
         """FFHQ-aligned [n, 3, H, W] in [-1, 1], twice -> [n]."""
-        faces = (F.adaptive_avg_pool2d(images, 256)[..., 35:223, 32:220] for images in (first, second))
+        faces = (
+            F.adaptive_avg_pool2d(images.to(device()), 256)[..., 35:223, 32:220] for images in (first, second)
+        )
         one, other = (self._embed(F.adaptive_avg_pool2d(face, 112)) for face in faces)
         return 1 - F.cosine_similarity(one, other)
 
@@ -145,6 +149,7 @@ class PictureLoss:
             return self._total(guessed, true) / len(true)
         # Large pictures are drawn again in the backward pass, so memory does not grow with the batch.
         parts = zip(guessed.split(step), true.split(step), strict=True)
-        return sum(
-            (checkpoint(self._total, *part, use_reentrant=False) for part in parts), true.new_zeros(())
-        ) / len(true)
+        totals = [
+            checkpoint(self._total, *part, use_reentrant=False, preserve_rng_state=False) for part in parts
+        ]
+        return cast(Tensor, sum(totals)) / len(true)
