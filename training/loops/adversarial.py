@@ -16,6 +16,7 @@ from ..networks.kernels import FUSABLE, PLAIN, TWICE
 from ..networks.stylegan import Generator, GeneratorSpec
 from ..pictures import read_pictures
 from .devices import compute_dtype, device
+from .optimisers import move_towards
 from .settings import GeneratorConfig
 from .stage import Stage
 from .steps import Descent
@@ -99,14 +100,8 @@ class _Game(nn.Module):
         self.discriminator.requires_grad_(False)  # or its compiled backward pass would find their gradients
         loss = self.drawing(lambda: F.softplus(-self._judge(fakes)).mean())
         self.discriminator.requires_grad_(True)
-        with torch.no_grad():
-            half_life = (0.05 * (self._done + 1)).clamp(
-                max=self._config.average / self._config.batch
-            )  # steps
-            averages = list(self.average.parameters())
-            gaps = torch._foreach_sub(list(self.generator.parameters()), averages)
-            torch._foreach_mul_(gaps, 1 - 0.5 ** (1 / half_life))
-            torch._foreach_add_(averages, gaps)
+        half_life = (0.05 * (self._done + 1)).clamp(max=self._config.average / self._config.batch)  # in steps
+        move_towards([*self.average.parameters()], [*self.generator.parameters()], 1 - 0.5 ** (1 / half_life))
         return loss
 
     def _r1(self) -> Tensor:

@@ -1,5 +1,8 @@
 """The optimisers. Adam and Muon keep their rate in a tensor, so a CUDA graph can replay their steps."""
 
+# torch documents its _foreach operators, which do a whole list in one kernel, but does not export them.
+# pyright: reportPrivateImportUsage=false
+
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -76,6 +79,13 @@ class Muon(Optimizer):
         updates = list(torch._foreach_div(means, sizes))
         torch._foreach_mul_(updates, (1 - 0.95**count).sqrt() / (1 - 0.9**count))
         return updates
+
+
+@torch.no_grad()
+def move_towards(averages: list[Tensor], weights: list[Tensor], share: Tensor) -> None:
+    gaps = torch._foreach_sub(weights, averages)
+    torch._foreach_mul_(gaps, share)
+    torch._foreach_add_(averages, gaps)
 
 
 def make_optimizer(

@@ -73,8 +73,8 @@ class _ThroughInput(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        *rest, transposed = ctx.geometry
-        return _convolution(gradients[0], *ctx.saved_tensors, (*rest, not transposed)), None, None
+        (weight,), (stride, padding, groups, transposed) = ctx.saved_tensors, ctx.geometry
+        return _convolution(gradients[0], weight, (stride, padding, groups, not transposed)), None, None
 
 
 class _ThroughWeight(torch.autograd.Function):
