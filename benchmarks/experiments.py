@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..calibration.data.samples import Purpose, generate
+from ..calibration.certify import certify
+from ..calibration.data.generated import generate
+from ..calibration.data.samples import Purpose
 from ..calibration.plots import risk_histogram, width_bars
-from ..calibration.request import certify
-from ..calibration.scoring.evaluation import Evaluation, Score, evaluate, random_splits, score
+from ..calibration.scoring.evaluation import Evaluation, evaluate
 from ..calibration.scoring.observe import Observed
+from ..calibration.scoring.scores import Score, random_splits, score
 from ..export import export
 from ..runtime.bundle.folder import Bundle
 from ..runtime.bundle.promise import Promise
@@ -25,7 +27,7 @@ from ..training import train
 from ..training.loops.devices import device
 from ..training.networks.perceptual import Lpips, shrunk
 from ..training.pictures import from_pixels
-from ..training.run import GENERATOR
+from ..training.saved import GENERATOR
 from .baselines import eager_intervals
 from .latency import predicting
 from .timing import interleave

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..calibration.data.samples import Purpose, Sample, generate
-from ..calibration.scoring.evaluation import score
+from ..calibration.data.generated import generate
+from ..calibration.data.samples import Purpose, Sample
 from ..calibration.scoring.observe import observe
+from ..calibration.scoring.scores import score
 from ..runtime.backends.engines import matching
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.graphs import run_one
@@ -64,7 +65,7 @@ def _quality(models: Sequence[Model], n: int | None) -> list[dict[str, Any]]:
         with closing(model.engine.open(model.bundle, "encoder", model.threads)) as runner:
             (rows,) = observe(model.bundle.manifest, [runner], samples)
         calibrated = Calibrated(model.bundle, model.calibration)
-        rows = rows.accepted(calibrated.detector)
+        rows = rows[rows.in_domain(calibrated.detector)]
         scored = vars(score(model.bundle.manifest, rows, calibrated.widen)) if len(rows) else {}
         found.append({"rows": len(rows)} | {name: scored.get(name) for name in ("risk", "error", "width")})
     return found

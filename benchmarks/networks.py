@@ -12,7 +12,7 @@ from ..training.factors.resolve import CONFIG_F, ffhq_factors, resolve_factors
 from ..training.loops.regression import new_encoder
 from ..training.networks.encoder import Encoder
 from ..training.networks.stylegan import Generator, GeneratorSpec, StyledConv, ToRGB
-from ..training.run import Trained
+from ..training.saved import Trained, preprocessing
 
 
 @torch.no_grad()
@@ -38,7 +38,7 @@ def settled(encoder: Encoder) -> Encoder:
             block, torch.nn.BatchNorm2d
         ):
             block.weight.mul_(0.1)  # as in a trained ResNet. An untrained one amplifies rounding chaotically.
-    size, channels = encoder.spec.size, 3 + encoder.spec.mask
+    size, channels = (encoder.spec.height, encoder.spec.width), 3 + encoder.spec.mask
     coarse = torch.rand(8, channels, 8, 8) * 255
     encoder.train()(torch.nn.functional.interpolate(coarse, size, mode="bilinear").permute(0, 2, 3, 1))
     return encoder.eval().requires_grad_(False)
@@ -53,18 +53,17 @@ def random_networks(name: str, seed: int = 0) -> Trained:
     else:
         raise InputError(f"unknown size {name!r}: use faces or clevr")
     config = Config(factors=tuple(factors), generator=GeneratorConfig(checkpoint=""))
+    side = min(spec.resolution, 256)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         generator = random_generator(spec)
         resolved = tuple(resolve_factors(config, generator))
-        network = settled(
-            new_encoder(generator, [factor.channel for factor in resolved], encoder, mask=False)
-        )
+        network = settled(new_encoder(preprocessing(config, side, side), resolved, encoder, generator))
     return Trained(
         generator,
         network,
         resolved,
-        config.corruptions,
+        config,
         f"Random weights at the paper's {name} sizes, for timing only.",
     )
 

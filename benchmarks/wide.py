@@ -19,7 +19,8 @@ import numpy as np
 from PIL import Image
 
 from ..calibration import krcps, rcps
-from ..calibration.data.samples import Purpose, generate
+from ..calibration.data.generated import generate
+from ..calibration.data.samples import Purpose
 from ..runtime import load
 from .timing import interleave
 

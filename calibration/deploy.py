@@ -11,7 +11,8 @@ from ..runtime.bundle.manifest import Plan
 from ..runtime.drawing.painter import generator_engine
 from ..runtime.errors import BundleError, EngineError
 from ..runtime.progress import track
-from .procedure import ROWS, calibrate_engines, rewrite
+from .data.labelled import bundle_ledger
+from .procedure import calibrate_engines, rewrite
 from .request import Request
 
 log = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ def build(
     *,
     precision: str = "auto",
     data: Location | None = None,
-    n: int = ROWS,
+    n: int | None = None,
     seed: int = 0,
 ) -> Bundle:
     """Write a copy of `bundle` to `out`, with calibrated plans for this GPU in place of any that it had.
@@ -101,7 +102,7 @@ def build(
     if not engines:
         raise BundleError(f"the bundle has no {precision} graph: export it again with that precision")
     engines[0].describe()
-    request = Request.of(opened.manifest, data, n, seed, {})
+    request = Request.of(opened.manifest, data, n, seed, {}, bundle_ledger(opened))
 
     def deploy(target: Bundle) -> Bundle:
         # The manifest on disk changes only once the plans are calibrated.

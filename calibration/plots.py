@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..runtime.errors import CalibrationError
 from .risk.result import Calibration
-from .scoring.evaluation import Score
+from .scoring.scores import Score
 
 BEFORE, AFTER = "#b9bcc4", "#266ed6"
 

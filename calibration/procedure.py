@@ -3,74 +3,83 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..runtime.backends.engines import Engine, matching
-from ..runtime.bundle.atomic import new_folder
+from ..runtime.bundle.atomic import new_folder, sole_writer
 from ..runtime.bundle.folder import Bundle, Location, content_name
-from ..runtime.bundle.graphs import OutputLayout, run_many
+from ..runtime.bundle.graphs import BATCHES, OutputLayout, Runner, run_many
 from ..runtime.bundle.manifest import EngineCalibration, Manifest
 from ..runtime.bundle.promise import Promise
 from ..runtime.errors import CalibrationError, EngineError, InputError
 from ..runtime.guarantee.intervals import Floats, Widener
-from ..runtime.progress import track
-from .data.folder import Entry, fingerprint, load_entries
-from .data.samples import Purpose, generate
+from .certify import certify, strata
+from .data.folder import fingerprint
+from .data.labelled import bundle_ledger
+from .data.samples import Purpose
+from .data.split import encode_ledger
 from .detector import fit_detector
-from .request import Request, certify
+from .request import Request
 from .risk.control import rcps
-from .scoring.observe import Observed, observe
+from .scoring.observe import Observed, draw, observe
 
-ROWS = 5000
 log = logging.getLogger(__name__)
+
+_Way = tuple[Engine, int]
+"""An engine at a batch size."""
 
 
 def _tuning_width(manifest: Manifest, tuning: Observed) -> float:
     """The mean width at a fixed risk. Engines are chosen by it, so it owes nothing to the calibration rows."""
+    ranges, scaling = [factor.range for factor in manifest.reported], manifest.promise.scaling
     lower, point, upper = tuning.quantiles
-    lam = float(rcps(tuning.truth, point, lower, upper, bound="crc").lam)
-    lower, upper = Widener(lam, Promise(), manifest.factors)(tuning.quantiles)
-    return max(float(((upper - lower) / [factor.range for factor in manifest.factors]).mean()), 1e-30)
+    found = rcps(
+        tuning.truth, point, lower, upper, bound="crc", scaling=scaling, known=tuning.known, units=ranges
+    )
+    widen = Widener(np.asarray(found.lam).tolist(), Promise(scaling=scaling), manifest.reported)
+    lower, upper = widen(tuning.quantiles)
+    return max(float(((upper - lower) / ranges).mean()), 1e-30)
+
+
+def _alike(manifest: Manifest, probes: Floats, others: Floats) -> bool:
+    """Whether one calibration serves for both, with most of the probes' tolerance to spare."""
+    layout = OutputLayout.of(manifest)
+    (expected, summaries), (found, moved) = layout.split(probes), layout.split(probes + 4 * (others - probes))
+    close = np.allclose(moved, summaries, rtol=1e-3, atol=1e-3 * np.abs(summaries).mean())
+    return close and Widener(1, Promise(), manifest.reported).agree(found, expected)
 
 
 def _record(
     manifest: Manifest,
-    request: Request,
-    engine: Engine,
+    way: _Way,
     probes: Floats,
     fitting: Observed | None,
     tuning: Observed,
     rows: Observed,
     relative_width: float,
 ) -> tuple[EngineCalibration, dict[str, bytes]]:
-    promise, files, scores = request.promise, {}, ()
+    (engine, batch), promise, files, scores, detector = way, manifest.promise, {}, (), None
     quantiles, summaries = OutputLayout.of(manifest).split(probes)
     if fitting is not None:
-        sources = np.unique(rows.source)
-        detector = fit_detector(
-            fitting.summaries, [tuning.summaries[tuning.source == source] for source in sources]
-        )
+        views = [tuning[(tuning.view == view) & ~tuning.blank] for view in np.unique(rows.view)]
+        detector = fit_detector(fitting.summaries, [(view.summaries, view.clip) for view in views])
         data = detector.encode()
         files[content_name(f"domain.{engine.backend}.{engine.precision}", data, ".npz")] = data
         scores = tuple(detector.score(row) for row in summaries)
-        accepted = rows.accepted(detector)
-        for kind in ["source"] * (promise.source == "both") + ["corruption"] * promise.per_corruption:
-            for label in sorted(set(getattr(rows, kind)) - set(getattr(accepted, kind))):
-                raise CalibrationError(
-                    f"every row of {kind} {str(label)!r} is out of domain: add more such rows"
-                )
-        rows = accepted
-    calibration = certify(manifest, promise, rows)
+    accepted, names = rows.in_domain(detector), strata(promise, rows)
+    if lost := set(names.tolist()) - set(names[accepted].tolist()):
+        raise CalibrationError(f"every {min(lost) or 'calibration'} row is out of domain: add more such rows")
+    calibration = certify(manifest, promise, rows[accepted])
     entry = EngineCalibration(
         backend=engine.backend,
         precision=engine.precision,
+        batch=batch,
         version=engine.describe(),
         lam=np.asarray(calibration.lam).tolist(),
-        n=calibration.n,
+        n=min(calibration.n, len(np.unique(rows.clip[accepted]))),
         seed=calibration.seed,
         relative_width=relative_width,
         probes=quantiles.swapaxes(0, 1).tolist(),
@@ -80,63 +89,60 @@ def _record(
     return entry, files
 
 
+def _open_ways(
+    bundle: Bundle, engines: Sequence[Engine], threads: int | None, stack: ExitStack
+) -> tuple[dict[_Way, Runner], dict[_Way, Floats]]:
+    """Each engine on single frames, and at any batch size that rounds differently, with its probe outputs."""
+    runners, probes, frames = {}, {}, bundle.probes()
+    for engine in engines:
+        for batch in BATCHES:
+            with ExitStack() as trial:
+                runner = trial.enter_context(closing(engine.open(bundle, "encoder", threads, batch)))
+                outputs = run_many(runner, frames)
+                if batch == 1 or not _alike(bundle.manifest, probes[engine, 1], outputs):
+                    runners[engine, batch], probes[engine, batch] = runner, outputs
+                    stack.push(trial.pop_all())
+    return runners, probes
+
+
 def calibrate_engines(
     bundle: Bundle, engines: Sequence[Engine], request: Request, threads: int | None = None
 ) -> Bundle:
     """Calibrate `engines` on the same rows, and update the bundle in one step."""
-    manifest, promise = bundle.manifest, request.promise
-    fitting, tuning, entries = request.split_entries()
-    generated = 0 if promise.source == "data" else request.n
-    exact = {engine: Engine(engine.backend, "fp32") for engine in engines}
+    before, bundle = bundle.manifest, request.applied(bundle)
+    manifest = bundle.manifest
     with ExitStack() as stack:
-        runners = {
-            engine: stack.enter_context(closing(engine.open(bundle, "encoder", threads)))
-            for engine in dict.fromkeys([*engines, *exact.values()])
-        }
+        runners, probes = _open_ways(bundle, engines, threads, stack)
+        exact = {engine: (Engine(engine.backend, "fp32"), 1) for engine in engines}
+        for way in set(exact.values()) - runners.keys():
+            runners[way] = stack.enter_context(closing(way[0].open(bundle, "encoder", threads)))
 
-        def rows(
-            label: str, purpose: Purpose, count: int, listed: list[Entry], on: Sequence[Engine] = engines
-        ) -> dict[Engine, Observed]:
-            made = generate(bundle, count, request.seed, purpose, engine=engines[0]) if count else ()
-            samples = track(chain(made, load_entries(listed, manifest)), label, count + len(listed))
-            return dict(zip(on, observe(manifest, [runners[engine] for engine in on], samples), strict=True))
+        def rows(label: str, purpose: Purpose, ways: Sequence[_Way]) -> dict[_Way, Observed]:
+            samples = draw(request.sources(bundle, purpose, engines[0]), purpose, label)
+            return dict(zip(ways, observe(manifest, [runners[way] for way in ways], samples), strict=True))
 
-        # Generated rows help to fit the detector and to compare precisions, whatever the source.
-        extra = min(max(request.n * 2 // 5, 20), 2000)
-        calibrating = rows("Calibrating", Purpose.CALIBRATION, generated, entries)
-        tuned = rows("Tuning", Purpose.TUNING, extra, tuning, list(runners))
-        fitted = (
-            rows("Fitting the domain check", Purpose.DETECTOR, extra, fitting) if promise.domain_check else {}
-        )
-        records = []
-        for engine in engines:
-            probes = run_many(runners[engine], bundle.probes())
-            width = _tuning_width(manifest, tuned[engine]) / _tuning_width(manifest, tuned[exact[engine]])
-            records.append(
-                _record(
-                    manifest,
-                    request,
-                    engine,
-                    probes,
-                    fitted.get(engine),
-                    tuned[engine],
-                    calibrating[engine],
-                    width,
-                )
-            )
+        calibrating = rows("Calibrating", Purpose.CALIBRATION, list(probes))
+        tuned = rows("Tuning", Purpose.TUNING, list(runners))
+        check = manifest.promise.domain_check
+        fitted = rows("Fitting the domain check", Purpose.DETECTOR, list(probes)) if check else {}
+    widths = {way: _tuning_width(manifest, found) for way, found in tuned.items()}
+    entries, files = [], {}
+    for way, outputs in probes.items():
+        relative = widths[way] / widths[exact[way[0]]]
+        entry, made = _record(manifest, way, outputs, fitted.get(way), tuned[way], calibrating[way], relative)
+        entries.append(entry)
+        files |= made
 
-    data = fingerprint(request.entries)
-    others = [
-        entry for entry in manifest.calibrations if Engine(entry.backend, entry.precision) not in engines
-    ]
-    if others and (promise, data) != (manifest.promise, manifest.data):
-        dropped = ", ".join(f"{entry.backend} {entry.precision}" for entry in others)
+    data, ledger = fingerprint(request.entries), None
+    others = [entry for entry in before.calibrations if Engine(entry.backend, entry.precision) not in engines]
+    if others and (manifest.promise, data) != (before.promise, before.data):
+        dropped = ", ".join(dict.fromkeys(f"{entry.backend} {entry.precision}" for entry in others))
         log.warning("The promise or its data changed, which drops the calibration of: %s", dropped)
         others = []
-    files = {name: content for _, made in records for name, content in made.items()}
-    return bundle.updated(
-        files, promise=promise, data=data, calibrations=(*others, *(entry for entry, _ in records))
-    )
+    if request.ledger:
+        content = encode_ledger(request.ledger)
+        files[ledger := content_name("ledger", content, ".npz")] = content
+    return bundle.updated(files, data=data, ledger=ledger or before.ledger, calibrations=(*others, *entries))
 
 
 def runnable(bundle: Bundle, backend: str = "auto", precision: str = "auto") -> list[Engine]:
@@ -177,7 +183,11 @@ def rewrite(bundle: Bundle, out: Location | None, change: Callable[[Bundle], Bun
         return Bundle.open(Path(out))
     if bundle.built_in:
         raise InputError(f"{bundle.label} is built in and is never changed: give --out for a copy")
-    return change(bundle)
+    with sole_writer(bundle.folder):
+        current = Bundle.open(bundle.folder)
+        if bundle.manifest not in (current.manifest, current.without_plans().manifest):
+            raise InputError(f"another command has just changed {bundle.folder}: run this one again")
+        return change(bundle)
 
 
 def calibrate(
@@ -188,18 +198,19 @@ def calibrate(
     backend: str = "auto",
     precision: str = "auto",
     threads: int | None = None,
-    n: int = ROWS,
+    n: int | None = None,
     seed: int = 0,
     **promise: Any,
 ) -> Bundle:
     """Calibrate a bundle, in place or as a copy at `out`, on each matching engine that works here.
 
-    Rows are `n` generated samples, the labelled folder `data`, or both. Other keywords change the
-    fields of the bundle's `Promise`, which drops the calibrations of engines not calibrated now.
-    Give the `threads` that you will serve with: bf16 rounds differently with another number.
+    Rows are `n` generated samples (by default, enough for the promise), the labelled folder `data`, or
+    both. Other keywords change the fields of the bundle's `Promise`, which drops the calibrations of
+    engines not calibrated now; they may also be `without` and `clip_frames`. Give the `threads` that
+    you will serve with: bf16 rounds differently with another number.
     """
     opened = Bundle.open(bundle)
     opened.check()
     engines = runnable(opened, backend, precision)
-    request = Request.of(opened.manifest, data, n, seed, promise)
+    request = Request.of(opened.manifest, data, n, seed, promise, bundle_ledger(opened))
     return rewrite(opened, out, lambda target: calibrate_engines(target, engines, request, threads))

@@ -1,5 +1,7 @@
 """sample, calibrate, evaluate and build."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,25 +11,23 @@ from . import options
 from .printing import print_calibrations, print_json, print_table, tell
 
 if TYPE_CHECKING:
-    from ..calibration import Score
+    from ..calibration import Evaluation, Score
+    from ..runtime import Factor
 
 
 def sample(
     bundle: options.BundleName,
     out: options.NewFolder,
-    n: options.Rows = 100,
+    n: Annotated[int, Option("-n", "--rows", min=1, help="The number of pictures.")] = 100,
     seed: options.Seed = 0,
     corruptions: options.Corruptions = None,
+    without: options.Without = None,
 ) -> None:
     """Write degraded PNGs from the bundle's generator, and truth.csv."""
     from .. import calibration
 
-    calibration.sample(bundle, n, out, seed=seed, corruptions=corruptions or ())
+    calibration.sample(bundle, n, out, seed=seed, corruptions=corruptions or (), without=without or ())
     tell(f"Wrote {n} pictures and truth.csv to {out}")
-
-
-def _choice(help: str) -> object:
-    return Option(help=help, parser=str.lower, metavar="TEXT")
 
 
 def calibrate(
@@ -39,32 +39,32 @@ def calibrate(
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
     threads: options.Threads = None,
-    n: options.Rows = 5000,
+    n: options.Rows = None,
     seed: options.Seed = 0,
     alpha: options.Alpha = None,
     delta: options.Delta = None,
-    method: Annotated[str | None, _choice("rcps, or krcps for a lambda per group of factors.")] = None,
+    sides: options.Sides = None,
+    factors: Annotated[
+        list[str] | None,
+        Option("--factor", metavar="NAME", help="Calibrate and report only these. Repeatable."),
+    ] = None,
+    method: Annotated[str | None, options.choice("rcps, or krcps for a lambda per group of factors.")] = None,
     bound: Annotated[
-        str | None, _choice("wsr, hb (Hoeffding-Bentkus), hoeffding, or crc (in expectation only).")
+        str | None, options.choice("wsr, hb (Hoeffding-Bentkus), hoeffding, or crc (in expectation only).")
     ] = None,
-    scaling: Annotated[str | None, _choice("multiplicative or additive.")] = None,
-    control: Annotated[
-        str | None, _choice("average over factors, or factor for each one's own risk.")
-    ] = None,
-    per_corruption: Annotated[
-        bool | None, Option("--per-corruption/--on-the-mix", help="Control risk at every corruption.")
-    ] = None,
-    source: Annotated[
-        str | None,
-        _choice("generated, data (the default with --data), both (each on its own rows) or pooled."),
-    ] = None,
+    scaling: Annotated[str | None, options.choice("multiplicative or additive.")] = None,
+    control: options.Control = None,
+    per_corruption: options.PerCorruption = None,
+    source: options.Source = None,
+    without: options.Without = None,
+    clip_frames: options.ClipFrames = None,
     k: Annotated[int | None, Option("-k", "--k", help="K-RCPS: the number of groups to find.")] = None,
     groups: Annotated[
         list[str] | None,
         Option("--group", metavar="A,B", help="K-RCPS: factors that share a lambda. Repeatable."),
     ] = None,
     allocation: Annotated[
-        str | None, _choice("K-RCPS: direct, or convex for the published relaxation.")
+        str | None, options.choice("K-RCPS: direct, or convex for the published relaxation.")
     ] = None,
     domain_check: Annotated[
         bool | None, Option("--domain-check/--no-domain-check", help="Flag unfamiliar inputs.")
@@ -84,7 +84,10 @@ def calibrate(
             threads=threads,
             n=n,
             seed=seed,
-            alpha=alpha,
+            **options.levels(alpha, sides),
+            factors=factors,
+            without=without,
+            clip_frames=clip_frames,
             delta=delta,
             method=method,
             bound=bound,
@@ -100,19 +103,49 @@ def calibrate(
     )
 
 
-def print_scores(heading: str, scores: dict[str, "Score"]) -> None:
+def _share(value: float, alpha: float) -> str:
+    """With two significant digits of the risk level, and one more."""
+    return f"{value:.{max(3, 2 - math.floor(math.log10(alpha)))}f}"
+
+
+def _print_scores(
+    heading: str, scores: dict[str, "Score"], alpha: float, factors: Sequence["Factor"] = ()
+) -> None:
+    """With clips, the risk that counts each once is the promised one, and the frames' stands beside it."""
+    clips, sizes = any(s.frames > s.n for s in scores.values()), {factor.name: factor for factor in factors}
     rows = [
         (
             name,
             s.n,
-            f"{s.risk_before:.3f}",
-            f"{s.risk:.3f} +- {s.error:.3f}",
+            _share(s.risk_before, alpha),
+            f"{_share(s.risk, alpha)} +- {s.error:.2g}",
+            *[s.frames, _share(s.frame_risk, alpha)] * clips,
             f"{s.width_before:.1%}",
             f"{s.width:.1%}",
+            *([f"{s.width * sizes[name].range:.3g} {sizes[name].unit}".rstrip()] if sizes else []),
         )
         for name, s in scores.items()
     ]
-    print_table((heading, "rows", "risk before", "risk", "width before", "width"), rows)
+    counts = (
+        ["clips", "risk before", "risk", "frames", "by frame"] if clips else ["rows", "risk before", "risk"]
+    )
+    print_table((heading, *counts, "width before", "width", *["in units"] * bool(sizes)), rows)
+
+
+def _print_evaluation(found: "Evaluation") -> None:
+    promise, factors = found.manifest.promise, found.manifest.reported
+    alpha = min(map(promise.alpha_of, found.manifest.names))
+    print(f"{promise}\n")
+    _print_scores(str(found.engine), {"all": found.overall}, alpha)
+    _print_scores("factor", found.by_factor(), alpha, factors)
+    _print_scores("corruption", found.by_corruption(), alpha)
+    print(
+        f"Widths are shares of each factor's range. {found.flagged:.1%} of rows were out of domain, and are left out."
+    )
+    if found.seen:
+        print(
+            f"The bundle has seen {found.seen:,} of the folder's rows{', which are left out' * found.held_out}."
+        )
 
 
 def evaluate(
@@ -122,9 +155,11 @@ def evaluate(
         Path | None, Option(metavar="FILE", help="Also write one HTML page with plots and panels.")
     ] = None,
     as_json: options.Json = False,
-    n: options.Rows = 5000,
+    n: options.Rows = None,
     seed: options.Seed = 0,
     corruptions: options.Corruptions = None,
+    without: options.Without = None,
+    clip_frames: options.ClipFrames = None,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
     threads: options.Threads = None,
@@ -141,21 +176,10 @@ def evaluate(
         backend=backend,
         precision=precision,
         threads=threads,
-        n=n,
         seed=seed,
-        corruptions=tuple(corruptions or ()),
+        **options.given(n=n, corruptions=corruptions, without=without, clip_frames=clip_frames),
     )
-    if as_json:
-        print_json(found.to_dict())
-    else:
-        print(f"{found.manifest.promise}\n")
-        print_scores(str(found.engine), {"all": found.overall})
-        print_scores("factor", found.by_factor())
-        print_scores("corruption", found.by_corruption())
-        print(
-            f"Widths are shares of each factor's range. "
-            f"{found.flagged:.1%} of rows were out of domain, and are left out."
-        )
+    print_json(found.to_dict()) if as_json else _print_evaluation(found)
     if write_report and report:
         write_report(found, bundle, report, data)
         tell(f"Wrote {report}")
@@ -166,7 +190,7 @@ def build(
     out: Annotated[Path, Option(metavar="DEPLOYED", help="A folder to create, or the bundle itself.")],
     precision: options.Precision = "auto",
     data: options.Data = None,
-    n: options.Rows = 5000,
+    n: options.Rows = None,
     seed: options.Seed = 0,
 ) -> None:
     """Build TensorRT plans for this GPU, and calibrate the bundle's promise on them."""

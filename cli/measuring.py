@@ -127,7 +127,7 @@ def verify(
     bundle: options.BundleName,
     data: options.Data = None,
     budget_ms: Annotated[float, Option(help="The most that p99 may be.")] = 33.0,
-    n: options.Rows = 5000,
+    n: options.Rows = None,
     as_json: options.Json = False,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
@@ -137,7 +137,13 @@ def verify(
     from .. import benchmarks
 
     engine, checks = benchmarks.verify(
-        bundle, backend=backend, precision=precision, threads=threads, data=data, n=n, budget_ms=budget_ms
+        bundle,
+        backend=backend,
+        precision=precision,
+        threads=threads,
+        data=data,
+        budget_ms=budget_ms,
+        **options.given(n=n),
     )
     failed = [check.name for check in checks if not check.passed]
     if as_json:
@@ -159,7 +165,7 @@ def experiment(
         str | None, Option(help="Use this bundle, instead of training the clevr preset.")
     ] = None,
     data: options.Data = None,
-    n: options.Rows = 5000,
+    n: options.Rows = None,
     settings: options.Settings = None,
 ) -> None:
     """Reproduce one of the papers' experiments."""
@@ -167,5 +173,5 @@ def experiment(
     from ..training.loops.devices import keep_freed_memory
 
     keep_freed_memory()
-    header, *rows = Study(out, bundle, data, n, settings or ()).run(name)
+    header, *rows = Study(out, bundle, data, settings=settings or (), **options.given(n=n)).run(name)
     print_table(header, rows)

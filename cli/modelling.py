@@ -1,10 +1,9 @@
 """train, export and invert. They need the `train` extra."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from . import options
 from .printing import print_calibrations, tell
@@ -18,22 +17,56 @@ def _training() -> Any:
     return training
 
 
+def _limits(text: str) -> tuple[float, float]:
+    """LEAST:MOST, of which either may be left out."""
+    try:
+        least, most = text.split(":")
+        return float(least or "-inf"), float(most or "inf")
+    except ValueError:
+        raise BadParameter(f"{text!r} is not LEAST:MOST, such as -1:1 or 0:", param_hint="--limits") from None
+
+
 def train(
-    config: Annotated[
-        str, Argument(metavar="PRESET_OR_TOML", help="road, clevr, fast, faces, or a TOML file.")
+    source: Annotated[
+        str,
+        Argument(
+            metavar="SOURCE", help="A labelled folder, a TOML file, a run, or road, clevr, fast or faces."
+        ),
     ],
     out: Annotated[
         Path, Option(metavar="RUN", help="The run's folder. Training resumes from what is there.")
     ],
+    factors: Annotated[
+        list[str] | None,
+        Option("--factor", metavar="NAME", help="A column of truth.csv to learn. Repeatable."),
+    ] = None,
+    units: Annotated[
+        list[str] | None, Option("--unit", metavar="NAME=UNIT", help="Such as distance=m.")
+    ] = None,
+    limits: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=LEAST:MOST", help="Physical limits, where intervals are cut, such as distance=0:"
+        ),
+    ] = None,
+    clip_frames: options.ClipFrames = None,
     generator: Annotated[Path | None, Option(metavar="FILE", help="A StyleGAN2 checkpoint to use.")] = None,
+    without: options.Without = None,
     settings: options.Settings = None,
 ) -> None:
-    """Train a generator, or read one, and then its quantile encoder."""
-    changes = [
-        *(settings or ()),
-        *([f"generator.checkpoint={json.dumps(str(generator), ensure_ascii=False)}"] if generator else []),
-    ]
-    if _training().train(config, out, changes):
+    """Train a quantile encoder on a labelled folder, or on a generator, which is trained or read first."""
+    ready = _training().train(
+        source,
+        out,
+        settings or (),
+        factors=factors or (),
+        units=options.by_name(units),
+        limits={name: _limits(text) for name, text in options.by_name(limits).items()},
+        clip_frames=clip_frames,
+        generator=generator,
+        without=without or (),
+    )
+    if ready:
         tell(f"Trained. Next: semint export {out} --out BUNDLE")
     else:
         tell(
@@ -49,16 +82,45 @@ def export(
         list[str] | None,
         Option("--precision", help="fp32 (always), fp16 or int8. By default, all. Repeatable."),
     ] = None,
-    n: options.Rows = 5000,
+    photos: Annotated[
+        Path | None, Option(metavar="DIR", help="Unlabelled real pictures to invert, and calibrate on.")
+    ] = None,
+    data: options.Data = None,
+    n: options.Rows = None,
     seed: options.Seed = 0,
     alpha: options.Alpha = None,
     delta: options.Delta = None,
+    sides: options.Sides = None,
+    control: options.Control = None,
+    per_corruption: options.PerCorruption = None,
+    source: options.Source = None,
+    clip_frames: options.ClipFrames = None,
 ) -> None:
     """Write a run as ONNX graphs, check them against PyTorch, and calibrate this machine's CPU engines."""
+    _training()
     from ..export import writer
 
+    promise = options.given(
+        **options.levels(alpha, sides),
+        delta=delta,
+        control=control,
+        per_corruption=per_corruption,
+        source=source,
+    )
     chosen = [name.lower() for name in precisions or writer.PRECISIONS]
-    print_calibrations(writer.export(run, out, precisions=chosen, n=n, seed=seed, alpha=alpha, delta=delta))
+    print_calibrations(
+        writer.export(
+            run,
+            out,
+            photos=photos,
+            precisions=chosen,
+            data=data,
+            n=n,
+            seed=seed,
+            clip_frames=clip_frames,
+            **promise,
+        )
+    )
 
 
 def invert(
@@ -69,9 +131,17 @@ def invert(
     corruptions: options.Corruptions = None,
     lpips: Annotated[bool, Option("--lpips", help="Add the LPIPS loss, which downloads VGG16.")] = False,
     seed: options.Seed = 0,
+    clip_frames: options.ClipFrames = None,
 ) -> None:
     """Project real pictures to styles, and write a labelled folder for `calibrate --data`."""
     ratio = _training().invert(
-        run, images, out, steps=steps, corruptions=corruptions or (), lpips=lpips, seed=seed
+        run,
+        images,
+        out,
+        steps=steps,
+        corruptions=corruptions or (),
+        lpips=lpips,
+        seed=seed,
+        clip_frames=clip_frames,
     )
     tell(f"Wrote {out}. Reconstructions have a median PSNR of {ratio:.1f} dB: see {out / 'preview'}.")

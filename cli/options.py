@@ -1,9 +1,14 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+
+def choice(help: str) -> object:
+    return Option(help=help, parser=str.lower, metavar="TEXT")
+
 
 BundleName = Annotated[
     str, Argument(metavar="BUNDLE", help="A bundle folder, or a built-in name such as road.")
@@ -14,11 +19,17 @@ Backend = Annotated[
 Precision = Annotated[str, Option(help="auto, fp32, fp16, bf16 or int8.", parser=str.lower, metavar="TEXT")]
 Threads = Annotated[int | None, Option(min=1, help="CPU threads. By default, all that this process may use.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Rows = Annotated[int, Option("-n", "--rows", min=1, help="The number of generated samples.")]
-Seed = Annotated[int, Option(min=0, help="Seeds the samples.")]
-Data = Annotated[
-    Path | None, Option(metavar="DIR", help="A labelled folder, laid out as `sample` writes one.")
+Rows = Annotated[
+    int | None,
+    Option(
+        "-n",
+        "--rows",
+        min=1,
+        help="The number of generated samples. By default 5,000, or what the promise needs.",
+    ),
 ]
+Seed = Annotated[int, Option(min=0, help="Seeds the samples.")]
+Data = Annotated[Path | None, Option(metavar="DIR", help="A labelled folder: pictures, and a truth.csv.")]
 NewFolder = Annotated[Path, Option(metavar="DIR", help="A folder to create.")]
 Corruptions = Annotated[
     list[str] | None,
@@ -28,10 +39,59 @@ Corruptions = Annotated[
         help="Such as clean, down8 or mask60, in place of the model's mix. Repeatable.",
     ),
 ]
-Alpha = Annotated[float | None, Option(help="The risk level: the share of true values that may be missed.")]
+Alpha = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[NAME=]SHARE",
+        help="The share of true values that may be missed: for all, or for one factor. Repeatable.",
+    ),
+]
+Sides = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[NAME=]SIDE",
+        help="both, or a lower or upper bound alone: for all, or for one factor. Repeatable.",
+    ),
+]
+Control = Annotated[str | None, choice("average over factors, or factor for each one's own risk.")]
+PerCorruption = Annotated[
+    bool | None, Option("--per-corruption/--on-the-mix", help="Control risk at every corruption.")
+]
+Source = Annotated[
+    str | None,
+    choice("generated, data (the default with real pictures), both (each on its own rows) or pooled."),
+]
+Without = Annotated[
+    list[str] | None,
+    Option(
+        metavar="PART",
+        help="Leave out a part of camera variation, such as colour or pose, or all. Repeatable.",
+    ),
+]
+ClipFrames = Annotated[
+    int | None, Option(min=1, metavar="N", help="Cut long drives into clips of N consecutive frames.")
+]
 Delta = Annotated[float | None, Option(help="The chance that calibration fails to secure alpha.")]
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a setting, such as encoder.steps=100. Repeatable."),
 ]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `train` wrote.")]
+
+
+def by_name(items: list[str] | None) -> dict[str, str]:
+    """Repeated NAME=VALUE options. A value with no name is under the empty one."""
+    pairs = [item.rpartition("=") for item in items or ()]
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def levels(alpha: list[str] | None, sides: list[str] | None) -> dict[str, Any]:
+    """`--alpha` and `--sides` as changes to a promise."""
+    alphas, ends = by_name(alpha), {name: side.lower() for name, side in by_name(sides).items()}
+    changes = {"alpha": alphas.pop("", None), "sides": ends.pop("", None)}
+    return changes | {"factor_alphas": alphas or None, "factor_sides": ends or None}
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that the user gave, so that the others keep the function's own defaults."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -53,5 +53,23 @@ def print_calibrations(bundle: "Bundle") -> None:
             else f"{entry.lam:.4g}"
         )
         note = " (too wide for auto)" * too_wide(bundle.manifest, engine)
-        rows.append((f"{engine}{note}", entry.version, entry.n, lam, f"{entry.relative_width:.3f}"))
-    print_table(("engine", "calibrated with", "rows", "lambda", "width / fp32"), rows, left=2)
+        rows.append(
+            (
+                f"{engine}{f', batch {entry.batch}' * (entry.batch > 1)}{note}",
+                entry.version,
+                entry.n,
+                lam,
+                f"{entry.relative_width:.3f}",
+            )
+        )
+    print_table(
+        (
+            "engine",
+            "calibrated with",
+            "clips" if bundle.manifest.promise.unit == "clip" else "rows",
+            "lambda",
+            "width / fp32",
+        ),
+        rows,
+        left=2,
+    )

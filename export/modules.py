@@ -27,33 +27,37 @@ def folded(encoder: Encoder, dtype: torch.dtype) -> Encoder:
 
 
 class EncoderGraph(nn.Module):
-    """uint8 [n, S, S, C] -> [n, 3K + G + F]: lower, point and upper in units, summary, and features."""
+    """uint8 [n, H, W, C] -> a row as `OutputLayout` describes it, with the quantiles in each factor's unit."""
 
     def __init__(self, encoder: Encoder, factors: Sequence[Factor]) -> None:
         super().__init__()
         self.encoder = encoder
-        scale, offset = torch.tensor([(factor.scale, factor.offset) for factor in factors]).T
-        gain = encoder.deviation[encoder.channels] * scale
-        self.gain = nn.Buffer(gain)
-        self.shift = nn.Buffer(encoder.mean[encoder.channels] * scale + offset)
+        # A channel is estimated as its style, and any other factor as its value.
+        scale, offset = torch.tensor(
+            [(f.scale, f.offset) if f.kind == "channel" else (1.0, 0.0) for f in factors]
+        ).T
+        self.gain = nn.Buffer((encoder.deviation[encoder.channels] * scale).repeat(3))
+        self.shift = nn.Buffer((encoder.mean[encoder.channels] * scale + offset).repeat(3))
         limit = torch.finfo(torch.float32).max
-        spans = torch.tensor([(max(factor.least, -limit), min(factor.most, limit)) for factor in factors])
-        self.least, self.most = (nn.Buffer(end.clone()) for end in spans.T)
+        limits = torch.tensor([(max(f.least, -limit), min(f.most, limit)) for f in factors])
+        self.least, self.most = (nn.Buffer(end.clone()) for end in limits.T)
         # [below, above] -> offsets of [lower, point, upper]. A negative scale swaps the ends.
-        rising, falling, zero = (
-            gain.clamp(min=0).diag(),
-            gain.clamp(max=0).diag(),
-            torch.zeros_like(gain.diag()),
-        )
+        rising, falling, zero = (scale > 0).float().diag(), (scale < 0).float().diag(), (0 * scale).diag()
         self.ends = nn.Buffer(
             torch.cat([torch.cat([-rising, zero, -falling], 1), torch.cat([falling, zero, rising], 1)])
         )
 
     def forward(self, frames: Tensor) -> Tensor:
-        estimate = self.encoder(frames)
-        point = (estimate.point * self.gain + self.shift).maximum(self.least).minimum(self.most)
-        offsets = torch.cat([estimate.below, estimate.above], 1) @ self.ends
-        return torch.cat([torch.cat([point] * 3, 1) + offsets, estimate.summary, estimate.features], 1)
+        estimate, count = self.encoder(frames), len(self.least)
+        quantiles = (
+            torch.cat([estimate.point] * 3, 1) + torch.cat([estimate.below, estimate.above], 1) @ self.ends
+        )
+        quantiles = self.encoder.unwarped(quantiles) * self.gain + self.shift
+        # A point past a limit is brought back, and its quantiles with it.
+        lower, point, upper = quantiles.split(count, 1)
+        held = point.maximum(self.least).minimum(self.most)
+        rest = [estimate.summary] + [estimate.features] * (self.encoder.spec.style_dim > 0)
+        return torch.cat([lower + (held - point), held, upper + (held - point), *rest], 1)
 
 
 class HeadGraph(nn.Module):
@@ -61,12 +65,13 @@ class HeadGraph(nn.Module):
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        varying = encoder.deviation > 0
-        deviation = encoder.deviation[varying]
-        self.weight = nn.Buffer(encoder.point.weight[varying].detach() * deviation[:, None])
-        self.bias = nn.Buffer(encoder.point.bias[varying].detach() * deviation)
+        count = encoder.spec.style_dim
+        varying = encoder.deviation[:count] > 0
+        deviation = encoder.deviation[:count][varying]
+        self.weight = nn.Buffer(encoder.point.weight[:count][varying].detach() * deviation[:, None])
+        self.bias = nn.Buffer(encoder.point.bias[:count][varying].detach() * deviation)
         self.place = nn.Buffer((varying.cumsum(0) - 1).clamp(min=0))
-        self.varying, self.mean = nn.Buffer(varying.float()), nn.Buffer(encoder.mean.clone())
+        self.varying, self.mean = nn.Buffer(varying.float()), nn.Buffer(encoder.mean[:count].clone())
 
     def forward(self, features: Tensor) -> Tensor:
         return (
@@ -94,20 +99,3 @@ class GeneratorGraph(nn.Module):
 
     def forward(self, styles: Tensor) -> Tensor:
         return to_pixels(self.generator.synthesize(styles, self.dtype))
-
-
-class IngestGraph(nn.Module):
-    """A camera's bytes to the encoder's frame, on the GPU.
-
-    The resize, the channel order and NV12's colour matrix are all linear, so one graph serves every
-    size and layout: the runtime supplies a row matrix and a column matrix for each of P planes.
-    """
-
-    def __init__(self, shape: tuple[int, int, int]) -> None:
-        super().__init__()
-        self.shape = shape
-
-    def forward(self, pixels: Tensor, rows: Tensor, columns: Tensor, overlay: Tensor) -> Tensor:
-        """uint8 [R, B], [P, S, R], [P, B, S * C], and a factor and a term [2, S, S * C] -> uint8 [1, S, S, C]."""
-        mixed = (rows @ pixels.float()[None] @ columns).sum(0) * overlay[0] + overlay[1]
-        return mixed.clamp(0, 255).round().reshape(1, *self.shape).to(torch.uint8)

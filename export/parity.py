@@ -1,45 +1,19 @@
-"""Checks that each exported graph computes what its PyTorch module does."""
+"""Checks that an exported generator draws what its PyTorch module does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-import onnx
-import onnxruntime as ort
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..calibration.scoring.measures import PICTURE_PSNR, psnr
-from ..runtime.bundle.graphs import INPUT
 from ..runtime.errors import EngineError
 from ..training.networks.stylegan import Generator, to_pixels
 
-FP32_ERROR, FP16_ERROR, INT8_ERROR = 1e-4, 1e-2, 0.3
-"""Limits on relative error. The last two only catch a broken graph: calibration absorbs rounding."""
 FP32_PSNR, FP16_PSNR = 55.0, PICTURE_PSNR
-
-
-def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
-    return float(
-        np.linalg.norm(found.astype(float) - expected) / max(np.linalg.norm(expected.astype(float)), 1e-30)
-    )
-
-
-def run_graph(model: onnx.ModelProto, rows: Tensor) -> NDArray[Any]:
-    """The first row alone and the rest together, which tries the dynamic batch."""
-    session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    parts = [session.run(None, {INPUT: part.numpy()})[0] for part in (rows[:1], rows[1:]) if len(part)]
-    return np.concatenate([np.asarray(part) for part in parts])
-
-
-@torch.no_grad()
-def check_values(name: str, model: onnx.ModelProto, module: nn.Module, rows: Tensor, limit: float) -> None:
-    error = relative_error(run_graph(model, rows), module(rows).numpy())
-    if not error <= limit:
-        raise EngineError(f"{name} differs from PyTorch by {error:.2g}, over the limit of {limit:g}")
 
 
 def check_pictures(name: str, found: NDArray[Any], expected: NDArray[Any], least: float) -> None:

@@ -1,10 +1,6 @@
 """PyTorch to ONNX."""
 
-import logging
 import sys
-import warnings
-from collections.abc import Generator, Mapping
-from contextlib import contextmanager
 
 import onnx
 import onnx_ir
@@ -14,33 +10,21 @@ from onnxscript import optimizer
 from torch import Tensor, nn
 
 from ..runtime.bundle.graphs import INPUT, OUTPUT
+from .quiet import quiet
 
 OPSET = 18
 IR_VERSION = 8  # the first with opset 18, which the oldest supported engines read
 
 
-@contextmanager
-def quiet() -> Generator[None]:
-    """The exporter and the quantiser advise on things that do not apply here, some through the root logger."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
-
-
-def trace_inputs(module: nn.Module, inputs: Mapping[str, tuple[Tensor, dict[int, str]]]) -> onnx.ModelProto:
-    """`inputs` has an example for each, and names for its dynamic axes."""
+def trace(module: nn.Module, example: Tensor) -> onnx.ModelProto:
+    """A graph of one input and one output, with a dynamic batch. `example` needs two rows or more."""
     with quiet(), torch.no_grad():
         program = torch.onnx.export(
             module.eval(),
-            tuple(example for example, _ in inputs.values()),
-            input_names=list(inputs),
+            (example,),
+            input_names=[INPUT],
             output_names=[OUTPUT],
-            dynamic_shapes=tuple(axes for _, axes in inputs.values()),
+            dynamic_shapes=({0: "batch"},),
             opset_version=OPSET,
             dynamo=True,
             optimize=False,
@@ -61,8 +45,3 @@ def trace_inputs(module: nn.Module, inputs: Mapping[str, tuple[Tensor, dict[int,
         value.ClearField("metadata_props")
     model.ir_version = IR_VERSION
     return model
-
-
-def trace(module: nn.Module, example: Tensor) -> onnx.ModelProto:
-    """A graph of one input and one output, with a dynamic batch. `example` needs two rows or more."""
-    return trace_inputs(module, {INPUT: (example, {0: "batch"})})

@@ -7,59 +7,64 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
 import torch
 
-from ..calibration.data.samples import Purpose, generate
-from ..calibration.procedure import ROWS, calibrate_engines, runnable
-from ..calibration.request import Request
-from ..runtime.bundle.atomic import new_folder
-from ..runtime.bundle.folder import PROBES, Bundle, Location, encode_probes
-from ..runtime.bundle.graphs import INGEST
-from ..runtime.bundle.manifest import GeneratorSizes, Manifest, Outputs, Preprocessing
+from ..calibration.data.samples import Purpose
+from ..calibration.request import Request, changed_promise
+from ..runtime.bundle.atomic import check_new_folder, new_folder
+from ..runtime.bundle.folder import Bundle, Location
+from ..runtime.bundle.manifest import GeneratorSizes, Manifest, Outputs
+from ..runtime.bundle.promise import Promise
 from ..runtime.errors import EngineError, InputError
 from ..runtime.inputs.frames import Pixels
 from ..runtime.progress import track
-from ..training.networks.stylegan import StyledConv
-from ..training.run import Trained, open_run
+from ..training.factors.invert import inverted_photos
+from ..training.factors.labels import PROMISE
+from ..training.networks.encoder import Encoder
+from ..training.networks.stylegan import Generator, StyledConv
+from ..training.saved import Trained, open_run
 from . import parity
-from .lint import lint
-from .modules import EncoderGraph, GeneratorGraph, HeadGraph, IngestGraph, SamplerGraph, folded
-from .quantise import quantise
-from .trace import trace, trace_inputs
+from .assemble import (
+    FP32_ERROR,
+    Named,
+    calibrated,
+    check_values,
+    narrow_encoders,
+    run_graph,
+    sample_frames,
+    with_graph,
+)
+from .modules import EncoderGraph, GeneratorGraph, HeadGraph, SamplerGraph, folded
+from .trace import trace
 
 PRECISIONS = ("fp32", "fp16", "int8")
 log = logging.getLogger(__name__)
 
-_PROBES = 10
-_Graphs = Iterator[tuple[str, onnx.ModelProto]]
-
 
 def _manifest(trained: Trained) -> Manifest:
-    generator, encoder = trained.generator.spec, trained.encoder.spec
-    noise = any(isinstance(layer, StyledConv) and layer.noisy for layer in trained.generator.layers)
+    config, encoder, sizes = trained.config, trained.encoder.spec, None
+    networks = {"encoder": asdict(encoder)}
+    if trained.generator is not None:
+        spec = trained.generator.spec
+        noise = any(isinstance(layer, StyledConv) and layer.noisy for layer in trained.generator.layers)
+        networks["generator"] = asdict(spec) | {"noise": noise}
+        sizes = GeneratorSizes(z=spec.z_dim, styles=spec.style_dim, resolution=spec.resolution)
     return Manifest(
         description=trained.description,
-        preprocessing=Preprocessing(width=encoder.size, height=encoder.size, mask=encoder.mask),
-        outputs=Outputs(summary=encoder.summary, features=encoder.features),
-        generator=GeneratorSizes(
-            z=generator.z_dim,
-            styles=generator.style_dim,
-            resolution=generator.resolution,
-        ),
-        networks=json.loads(
-            json.dumps({"generator": asdict(generator) | {"noise": noise}, "encoder": asdict(encoder)})
-        ),
+        preprocessing=trained.rules,
+        outputs=Outputs(summary=encoder.summary, features=encoder.features if sizes else 0),
+        generator=sizes,
+        networks=json.loads(json.dumps(networks)),
         factors=trained.factors,
         corruptions=trained.corruptions,
+        promise=(PROMISE if config.data else Promise()).model_copy(update={"camera": config.camera}),
+        clip_frames=config.clip_frames if config.data else None,
     )
 
 
 @torch.no_grad()
-def _generator_graphs(trained: Trained, half: bool) -> _Graphs:
-    generator, encoder = trained.generator, trained.encoder
-    random = torch.Generator().manual_seed(0)
+def _generator_graphs(generator: Generator, encoder: Encoder, half: bool) -> Iterator[Named]:
+    random = torch.Generator().manual_seed(1)
     z = torch.randn(3, generator.spec.z_dim, generator=random)
     features = torch.randn(3, encoder.spec.features, generator=random)
     for name, module, rows in (
@@ -67,65 +72,51 @@ def _generator_graphs(trained: Trained, half: bool) -> _Graphs:
         ("head.onnx", HeadGraph(encoder), features),
     ):
         model = trace(module, rows)
-        parity.check_values(name, model, module, rows, parity.FP32_ERROR)
+        check_values(name, run_graph(model, rows.numpy()), module(rows).numpy(), FP32_ERROR)
         yield name, model
 
-    styles = generator.styles(z)
+    styles, count = generator.styles(z), generator.spec.style_dim
     exact = GeneratorGraph(generator, torch.float32)
     expected = torch.cat([exact(row) for row in styles.split(1)]).numpy()
     model = trace(exact, styles)
-    parity.check_pictures("generator.fp32.onnx", parity.run_graph(model, styles), expected, parity.FP32_PSNR)
+    parity.check_pictures("generator.fp32.onnx", run_graph(model, styles.numpy()), expected, parity.FP32_PSNR)
     yield "generator.fp32.onnx", model
     if half:
-        signs = torch.randn(2, generator.spec.style_dim, generator=random).sign()
+        far = (
+            encoder.mean[:count]
+            + 6 * encoder.deviation[:count] * torch.randn(2, count, generator=random).sign()
+        )
         try:
-            parity.check_half_range(
-                generator, torch.cat([styles[:1], encoder.mean + 6 * encoder.deviation * signs])
-            )
+            parity.check_half_range(generator, torch.cat([styles[:1], far]))
         except EngineError as error:
             log.warning("GPUs will draw pictures in fp32, since %s", error)
             return
         model = trace(GeneratorGraph(generator, torch.float16), styles)
-        parity.check_pictures(
-            "generator.fp16.onnx", parity.run_graph(model, styles[:1]), expected[:1], parity.FP16_PSNR
-        )
+        drawn = run_graph(model, styles[:1].numpy())
+        parity.check_pictures("generator.fp16.onnx", drawn, expected[:1], parity.FP16_PSNR)
         yield "generator.fp16.onnx", model
 
 
-def _encoder_graphs(trained: Trained, frames: Pixels, precisions: Sequence[str]) -> _Graphs:
-    reference = EncoderGraph(trained.encoder, trained.factors)
+@torch.no_grad()
+def _encoder_graphs(
+    trained: Trained, bundle: Bundle, frames: Pixels, precisions: Sequence[str]
+) -> Iterator[Named]:
     rows = torch.from_numpy(frames[:8])
+    exact, *half = (
+        trace(EncoderGraph(folded(trained.encoder, dtype), trained.factors), rows)
+        for dtype in [torch.float32] + [torch.float16] * ("fp16" in precisions)
+    )
+    expected = EncoderGraph(trained.encoder, trained.factors)(rows).numpy()
+    check_values("encoder.fp32.onnx", run_graph(exact, frames[:8]), expected, FP32_ERROR)
+    yield "encoder.fp32.onnx", exact
+    yield from narrow_encoders(bundle, exact, next(iter(half), None), "int8" in precisions, frames)
 
-    def checked(name: str, model: onnx.ModelProto, limit: float) -> tuple[str, onnx.ModelProto]:
-        parity.check_values(name, model, reference, rows, limit)
-        return name, model
 
-    exact = trace(EncoderGraph(folded(trained.encoder, torch.float32), trained.factors), rows)
-    yield checked("encoder.fp32.onnx", exact, parity.FP32_ERROR)
-    if "fp16" in precisions:
-        half = trace(EncoderGraph(folded(trained.encoder, torch.float16), trained.factors), rows)
-        yield checked("encoder.fp16.onnx", half, parity.FP16_ERROR)
-    if "int8" in precisions:
-        yield checked("encoder.int8.onnx", quantise(exact, frames, symmetric=False), parity.INT8_ERROR)
-        yield checked(
-            "encoder.int8-symmetric.onnx", quantise(exact, frames, symmetric=True), parity.INT8_ERROR
+def _check_precisions(precisions: Sequence[str]) -> None:
+    if unknown := set(precisions) - set(PRECISIONS):
+        raise InputError(
+            f"unknown precision {min(unknown)!r}: use {', '.join(PRECISIONS)} (bf16 comes with fp32)"
         )
-
-    size, _, channels = frames.shape[1:]
-    inputs = {
-        "pixels": (torch.zeros(7, 11, dtype=torch.uint8), {0: "height", 1: "bytes"}),
-        "rows": (torch.zeros(2, size, 7), {0: "planes", 2: "height"}),
-        "columns": (torch.zeros(2, 11, size * channels), {0: "planes", 1: "bytes"}),
-        "overlay": (torch.zeros(2, size, size * channels), {}),
-    }
-    yield INGEST, trace_inputs(IngestGraph((size, size, channels)), inputs)
-
-
-def _add(bundle: Bundle, graphs: _Graphs, label: str, count: int) -> Bundle:
-    for name, model in track(graphs, label, count):
-        lint(name, model, for_tensorrt=name != "encoder.int8.onnx")
-        bundle = bundle.updated({name: model.SerializeToString()})
-    return bundle
 
 
 def write_bundle(
@@ -134,35 +125,50 @@ def write_bundle(
     *,
     precisions: Sequence[str] = PRECISIONS,
     data: Location | None = None,
-    n: int = ROWS,
+    n: int | None = None,
     seed: int = 0,
     **promise: Any,
 ) -> Bundle:
     """Export, check, quantise, and only then calibrate, on every CPU engine that works here."""
-    if unknown := set(precisions) - set(PRECISIONS):
-        raise InputError(
-            f"unknown precision {min(unknown)!r}: use {', '.join(PRECISIONS)} (bf16 comes with fp32)"
-        )
-    manifest = _manifest(trained)
-    request = Request.of(manifest, data, n, seed, promise)
+    _check_precisions(precisions)
+    labels, half = trained.config.data, "fp16" in precisions
+    if labels and data is None and not Path(data := labels.folder).is_dir():
+        raise InputError(f"the run's labelled folder {data} is gone: say where it is now with --data DIR")
+    request = Request.of(_manifest(trained), data, n, seed, promise, trained.ledger if labels else None)
     with new_folder(Path(out)) as partial:
-        half = "fp16" in precisions
-        bundle = _add(
-            Bundle(partial, manifest), _generator_graphs(trained, half), "Exporting the generator", 3 + half
+        bundle = Bundle(partial, request.manifest)
+        if trained.generator is not None:
+            graphs = _generator_graphs(trained.generator, trained.encoder, half)
+            for name, model in track(graphs, "Exporting the generator", 3 + half):
+                bundle = with_graph(bundle, name, model)
+        graphs = _encoder_graphs(
+            trained, bundle, sample_frames(bundle, request, Purpose.QUANTISATION), precisions
         )
-
-        def frames(count: int, purpose: Purpose) -> Pixels:
-            return np.stack(
-                [sample.frame for sample in track(generate(bundle, count, seed, purpose), "Sampling", count)]
-            )
-
-        bundle = bundle.updated({PROBES: encode_probes(frames(_PROBES, Purpose.PROBES))})
-        graphs = _encoder_graphs(trained, frames(min(max(n // 10, 8), 512), Purpose.QUANTISATION), precisions)
-        bundle = _add(bundle, graphs, "Exporting the encoder", 2 + half + 2 * ("int8" in precisions))
-        calibrate_engines(bundle, runnable(bundle), request)
+        for name, model in track(graphs, "Exporting the encoder", 1 + half + 2 * ("int8" in precisions)):
+            bundle = with_graph(bundle, name, model)
+        calibrated(bundle, request)
     return Bundle.open(Path(out))
 
 
-def export(run: Location, out: Location, **options: Any) -> Bundle:
-    """A finished training run as a calibrated bundle at `out`. The options are `write_bundle`'s."""
-    return write_bundle(open_run(run), out, **options)
+def export(run: Location, out: Location, *, photos: Location | None = None, **options: Any) -> Bundle:
+    """A finished training run as a calibrated bundle at `out`. The other options are `write_bundle`'s.
+
+    A generator that was learnt from real pictures does not draw all that they show, so its bundle is
+    calibrated on real ones: unlabelled `photos`, or those that training held back. They are inverted
+    once, into the run's folder. `source="generated"` makes a promise about generated pictures instead.
+    """
+    trained = open_run(run)
+    generator, chosen = trained.config.generator, options.get("source") == "generated" or options.get("data")
+    if photos is not None and (chosen or trained.config.data):
+        raise InputError(
+            "--photos would be ignored beside labels, --data or --source generated: leave one out"
+        )
+    if photos is not None or (generator and not generator.scene and not trained.config.data and not chosen):
+        # Inversion is slow, so whatever would be refused after it is refused now.
+        check_new_folder(Path(out))
+        _check_precisions(options.get("precisions", ()))
+        changes = {name: value for name, value in options.items() if name in Promise.model_fields}
+        promise = changed_promise(Promise(), changes, with_data=True)
+        clip_frames = options.pop("clip_frames", None)
+        options["data"] = inverted_photos(trained, Path(run), photos, clip_frames, promise)
+    return write_bundle(trained, out, **options)

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from semint.calibration.data.samples import Purpose, generate
+from semint.calibration.data.generated import generate
+from semint.calibration.data.samples import Purpose
 from semint.runtime import load
 from semint.runtime.bundle.folder import Bundle
 
@@ -96,7 +97,7 @@ def tiny(tiny_run):
     """A 32 px bundle, trained and exported here, with a group and a negative scale. Do not change it."""
     from semint.export import export
 
-    return export(tiny_run, tiny_run.with_name("bundle"), n=600)
+    return export(tiny_run, tiny_run.with_name("bundle"), n=600, source="generated")
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ from .factors.discover import discover
 from .factors.finding import Finding
 from .factors.invert import invert
 from .networks.stylegan import Generator, GeneratorSpec
-from .run import Trained, open_run, train
+from .run import train
+from .saved import Trained, open_run
 
 __all__ = [
     "Config",

@@ -1,6 +1,6 @@
 """What to train: a preset's name or a TOML file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import tomli
 from pydantic import (
     AfterValidator,
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,25 +17,35 @@ from pydantic import (
     model_validator,
 )
 
+from ..calibration.data.camera import camera_without
 from ..calibration.data.corruptions import Corruption
-from ..runtime.bundle.factors import check_names
+from ..runtime.bundle.factors import Name, Unit, check_names
+from ..runtime.bundle.promise import CAMERA, CameraPart
 from ..runtime.bundle.schema import Record, main_problem
 from ..runtime.errors import InputError
 from .factors.settings import FactorConfig
 from .loops.settings import SOURCES, GeneratorConfig, Schedule, Share
 
 PRESETS = Path(__file__).with_name("presets")
+Side = Annotated[int, Field(ge=32, le=2048)]
+Width = Annotated[int, Field(ge=8)]  # PyTorch 2.13 corrupts memory in the gradient of a narrower one on a CPU
 CorruptionName = Annotated[str, AfterValidator(lambda name: Corruption.named(name).name)]
 
-_PATHS = {"generator": ("checkpoint", "images"), "encoder": ("weights", "identity_weights", "vgg_weights")}
+_PATHS = {
+    "data": ("folder",),
+    "generator": ("checkpoint", "images"),
+    "encoder": ("weights", "identity_weights", "vgg_weights"),
+}
 IMAGENET = "imagenet"
 
 
 class EncoderConfig(Schedule):
-    size: Annotated[int, Field(ge=32, le=2048, multiple_of=32)] | None = None
+    size: Side | tuple[Side, Side] | None = None
+    fit: Literal["crop", "stretch"] | None = None
+    epochs: PositiveInt | None = None
     batch: Annotated[int, Field(ge=2)] = 32
     depth: Literal[10, 18, 34, 50] = 18
-    widths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] = (64, 128, 256, 512)
+    widths: tuple[Width, Width, Width, Width] = (64, 128, 256, 512)
     stem: Literal["resnet", "patch"] = "resnet"
     features: PositiveInt = 512
     weights: str | None = None
@@ -58,7 +69,29 @@ class EncoderConfig(Schedule):
         return self
 
 
+class DataConfig(Record):
+    """A labelled `folder`, and the columns of its truth.csv to learn. `limits` are physical ones."""
+
+    model_config = ConfigDict(allow_inf_nan=True, ser_json_inf_nan="constants")
+
+    folder: str
+    factors: Annotated[tuple[Name, ...], Field(min_length=1)]
+    units: dict[Name, Unit] = Field(default_factory=dict)
+    limits: dict[Name, tuple[float, float]] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check(self) -> "DataConfig":
+        check_names(self.factors, [])
+        if unknown := {*self.units, *self.limits} - set(self.factors):
+            raise ValueError(f"{min(unknown)!r} has a unit or limits, but is not among the factors")
+        if not all(least < most for least, most in self.limits.values()):
+            raise ValueError("limits are a least and a greater value")
+        return self
+
+
 class Config(Record):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     seed: NonNegativeInt = 0
     checkpoint_seconds: NonNegativeFloat = 60.0
     corruptions: Annotated[tuple[CorruptionName, ...], Field(min_length=1)] = (
@@ -70,18 +103,29 @@ class Config(Record):
     )
     factors: Literal["ffhq"] | tuple[FactorConfig, ...] = ()
     ffhq_config_f: bool = False
-    generator: GeneratorConfig
+    camera_without: tuple[CameraPart | Literal["all"], ...] = ()
+    clip_frames: PositiveInt | None = None
+    data: DataConfig | None = None
+    generator: GeneratorConfig | None = None
     encoder: EncoderConfig = EncoderConfig()
 
     @model_validator(mode="after")
     def _check(self) -> "Config":
-        if self.generator.scene and self.factors:
+        if self.data is None and self.generator is None:
+            raise ValueError("give a [generator], or a labelled folder as [data]")
+        if self.data and (self.factors or (self.generator and self.generator.checkpoint is None)):
+            raise ValueError("with [data], the factors are its labels, and a generator is a checkpoint")
+        if self.generator and self.generator.scene and self.factors:
             raise ValueError("a scene has factors of its own: leave out `factors`")
         if isinstance(self.factors, tuple):
             check_names([factor.name for factor in self.factors], [factor.group for factor in self.factors])
-            if len({(factor.layer, factor.channel) for factor in self.factors}) < len(self.factors):
-                raise ValueError("two factors name the same channel")
+            if len({factor.source for factor in self.factors}) < len(self.factors):
+                raise ValueError("two factors name the same channel or direction")
         return self
+
+    @property
+    def camera(self) -> tuple[CameraPart, ...]:
+        return camera_without(CAMERA, self.camera_without)
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -100,14 +144,16 @@ def _over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Paths are relative to where they were written down."""
-    for section, keys in _PATHS.items():
-        table = settings.get(section)
-        for key in keys if isinstance(table, dict) else ():
-            if isinstance(settings[section].get(key), str) and (key, settings[section][key]) != (
-                "weights",
-                IMAGENET,
-            ):
-                settings[section][key] = str((folder / Path(settings[section][key]).expanduser()).resolve())
+    factors = settings.get("factors")
+    places = [(settings.get(section), key) for section, keys in _PATHS.items() for key in keys]
+    places += [(factor, "direction") for factor in factors] if isinstance(factors, list) else []
+    for table, key in places:
+        if (
+            isinstance(table, dict)
+            and isinstance(table.get(key), str)
+            and (key, table[key]) != ("weights", IMAGENET)
+        ):
+            table[key] = str((folder / Path(table[key]).expanduser()).resolve())
     return settings
 
 
@@ -141,10 +187,17 @@ def _assignment(text: str) -> dict[str, Any]:
     return _anchored(setting, Path.cwd())
 
 
-def read_config(source: str | Path, settings: Sequence[str] = ()) -> Config:
-    """Read a preset by name or a TOML file, then apply `settings` such as "encoder.steps=100"."""
-    content = _over(_read(source), reduce(_merged, map(_assignment, settings), {}))
+def read_config(
+    source: Config | str | Path, settings: Sequence[str] = (), changes: Mapping[str, Any] | None = None
+) -> Config:
+    """Start from a configuration, a preset's name or a TOML file. Then apply `changes`, which are
+    nested as in such a file, and `settings` such as "encoder.steps=100"."""
+    base = source.model_dump(exclude_unset=True) if isinstance(source, Config) else _read(source)
+    first = _anchored(dict(changes or {}), Path.cwd())
+    content = _over(base, reduce(_merged, map(_assignment, settings), first))
     try:
         return Config.model_validate(content)
     except ValidationError as error:
-        raise InputError(f"{source}: {main_problem(error)}") from error
+        raise InputError(
+            f"{'the settings' if isinstance(source, Config) else source}: {main_problem(error)}"
+        ) from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -20,9 +21,9 @@ from .networks.stylegan import Generator, to_pixels
 _LABEL_WIDTH = 270
 
 
-def read_pictures(files: Sequence[Path], size: int) -> Pixels:
+def read_pictures(files: Sequence[Path], size: int, fit: Literal["crop", "stretch"] = "crop") -> Pixels:
     """[n, size, size, 3], cropped and resized as serving does."""
-    rules = Preprocessing(width=size, height=size, mask=True)
+    rules = Preprocessing(width=size, height=size, mask=True, fit=fit)
 
     def read(file: Path) -> Pixels:
         frame = prepare(rules, file)

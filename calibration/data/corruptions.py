@@ -1,15 +1,15 @@
 """The corruptions that training, calibration and evaluation share, each known by its name."""
 
-import io
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from PIL import Image
-
+from ...runtime.bundle.promise import CAMERA
 from ...runtime.errors import InputError
-from ...runtime.inputs.frames import Mask, Pixels
-from ...runtime.inputs.resize import resize
+from ...runtime.inputs.resize import weights
+from .camera import GEOMETRY, MASKED_SHARE, SENSOR, STORAGE, Change, patch, vary
+from .dice import Array, Dice
+from .filters import filtered, jpeg, rescaled
 
 _LEVELS = {"down": (2, 256), "mask": (1, 99), "speckle": (1, 99), "noise": (1, 128), "jpeg": (1, 100)}
 _BLOB_GRID = 6
@@ -41,32 +41,52 @@ class Corruption:
     def masks(self) -> bool:
         return self.kind in ("mask", "speckle")
 
-    def __call__(self, pixels: Pixels, rng: np.random.Generator) -> tuple[Pixels, Mask | None]:
-        """Degrade a square picture. The result has the same size; missing pixels are black."""
-        size = len(pixels)
+    def hidden(self, n: int, size: tuple[int, int], dice: Dice) -> Array:
+        """For a kind that `masks`: [n, 1, H, W], true where pixels are missing."""
+        if self.kind == "speckle":
+            return dice.uniform(0, 100, n, 1, *size) < self.level
+        enlarge = (dice.table(weights, _BLOB_GRID, length) for length in size)
+        return filtered(dice.uniform(0, 100, n, 1, _BLOB_GRID, _BLOB_GRID), *enlarge) < self.level
+
+    def changed(self, pictures: Array, dice: Dice, any_kernel: bool) -> Array:
+        """For the other kinds, on float32 [n, 3, H, W]."""
         if self.kind == "down":
-            return resize(resize(pixels, max(size // self.level, 1)), size), None
+            return rescaled(pictures.clip(0, 255), self.level, dice, any_kernel)
         if self.kind == "noise":
-            noisy = pixels + rng.standard_normal(pixels.shape, np.float32) * self.level
-            return np.rint(noisy).clip(0, 255).astype(np.uint8), None
-        if self.kind == "jpeg":
-            file = io.BytesIO()
-            Image.fromarray(pixels).save(file, "JPEG", quality=self.level)
-            return np.asarray(Image.open(file)), None
-        if self.masks:
-            grid = _BLOB_GRID if self.kind == "mask" else size
-            field = resize(rng.integers(0, 256, (grid, grid, 1), np.uint8), size)
-            mask = field[..., 0] < 2.56 * self.level
-            return pixels * ~mask[..., None], mask
-        return pixels, None
+            return pictures + dice.normal(*pictures.shape) * self.level
+        return jpeg(pictures, dice.xp.full_like(pictures[:, :1, :1, :1], self.level), dice)
 
 
-def resaved(pixels: Pixels, rng: np.random.Generator) -> Pixels:
-    """The picture as a user might have saved it: at another size, as a good JPEG, or both."""
-    size, way = len(pixels), rng.integers(3)
-    if way != 0:
-        larger = int(size * rng.uniform(1.1, 2.2))
-        pixels = np.asarray(Image.fromarray(pixels).resize((larger, larger), Image.Resampling.BICUBIC))
-    if way != 1:
-        pixels, _ = Corruption("jpeg", int(rng.integers(75, 96)))(pixels, rng)
-    return resize(pixels, size)
+def degrade(
+    frames: Array,
+    hands: Sequence[tuple[Corruption, Array]],
+    camera: Collection[str],
+    dice: Dice,
+    mask: bool,
+    extra: Sequence[Change] = (),
+) -> Array:
+    """Give each hand of rows its corruption, and every row the `camera`'s variation and `extra` changes.
+
+    `frames` is uint8 [n, H, W, 3], or has a fourth channel if some pixels are missing already. The
+    result is the encoder's input: with `mask`, a missing pixel is black and 255 in a fourth channel.
+    """
+    xp, (n, height, width, channels) = dice.xp, frames.shape
+    pictures = dice.cast(xp.moveaxis(frames, 3, 1), "float32")
+    vary(pictures, GEOMETRY, camera, dice)
+    missing = pictures[:, -1:] > 2 if channels == 4 else dice.cast(xp.zeros_like(pictures[:, :1]), "bool")
+    pictures = pictures[:, :3]
+    vary(pictures, SENSOR, camera, dice)
+    for corruption, rows in hands:
+        if len(rows) and corruption.masks:
+            missing[rows] |= corruption.hidden(len(rows), (height, width), dice)
+        elif len(rows) and corruption.level:
+            pictures[rows] = corruption.changed(pictures[rows], dice, "resampling" in camera)
+    vary(pictures, STORAGE, camera, dice)
+    vary(pictures, extra, CAMERA, dice)
+    if mask and "occluders" in camera and len(rows := dice.some(n, MASKED_SHARE)):
+        missing[rows] |= patch(missing[rows], dice) < 1
+    planes = dice.cast(pictures.clip(0, 255) + 0.5, "uint8")
+    if mask:
+        covered = dice.cast(missing, "uint8")
+        planes = xp.concatenate([planes * (1 - covered), covered * 255], 1)
+    return xp.stack([planes[:, channel] for channel in range(3 + mask)], 3)

@@ -1,43 +1,68 @@
-"""Labelled folders: pictures, optional masks and truth.csv."""
+"""Reading a labelled folder: pictures, optional masks and truth.csv."""
 
-import csv
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from ...runtime.backends.engines import usable_cpus
-from ...runtime.bundle.atomic import new_folder
-from ...runtime.bundle.folder import Bundle, Location
-from ...runtime.bundle.manifest import Manifest
+from ...runtime.bundle.folder import Location
 from ...runtime.errors import InputError
 from ...runtime.guarantee.intervals import Floats
-from ...runtime.inputs.prefetch import prefetch
-from ...runtime.inputs.preprocess import prepare
-from ...runtime.progress import track
-from .samples import DATA, Purpose, Sample, generate
+from .clips import check_independent, clip_names
 from .table import Table, read_table
 
 TRUTH = "truth.csv"
-UNLABELLED = "unlabelled"
+_BOX = ("box_left", "box_top", "box_width", "box_height")
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+class Role(IntEnum):
+    """What a picture is used for. Tuning rows choose among precisions, and set the domain check's limit."""
+
+    TRAIN = 0
+    TUNE = 1
+    CALIBRATE = 2
+    TEST = 3
+
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), Role.TRAIN),
+    **dict.fromkeys(("tune", "val", "valid", "validation"), Role.TUNE),
+    **dict.fromkeys(("calibrate", "calibration", "cal"), Role.CALIBRATE),
+    **dict.fromkeys(("test", "testing"), Role.TEST),
+}
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
-    """One row of truth.csv."""
+    """One row of truth.csv. `digest` is of the file's bytes, and `truth` is NaN where a label is missing."""
 
     file: Path
+    digest: int
     mask: Path | None
+    box: tuple[float, float, float, float] | None
     truth: Floats
     corruption: str
-    sequence: str | None
+    clip: str
+    role: Role | None
 
 
-def listed_files(table: Table, column: str, folder: Path) -> list[Path | None]:
+def file_digest(file: Path) -> int:
+    """64 bits by which a picture is recognised, whatever its name or folder."""
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return int.from_bytes(digest.digest()[:8], "little")
+
+
+def _files(table: Table, column: str, folder: Path) -> list[Path | None]:
     """A column of paths relative to `folder`, each of which must exist."""
     paths = [folder / cell.replace("\\", "/") if cell else None for cell in table.text(column)]
     for row, path in enumerate(paths):
@@ -50,102 +75,104 @@ def listed_files(table: Table, column: str, folder: Path) -> list[Path | None]:
     return paths
 
 
-def read_folder(folder: Location, manifest: Manifest) -> list[Entry]:
-    """Read and check truth.csv. No picture is decoded yet."""
+def _truth(table: Table, limits: Mapping[str, tuple[float, float]]) -> Floats:
+    truth = table.numbers(list(limits))
+    for (name, (least, most)), column in zip(limits.items(), truth.T, strict=True):
+        held = column.clip(least, most)
+        for row in np.flatnonzero(np.abs(held - column) > 1e-5 * np.nanmax(np.abs(held), initial=0)):
+            raise table.problem(
+                int(row), f"{name} is {column[row]:g}, outside its limits of {least:g} to {most:g}"
+            )
+        column[:] = held
+    return truth.astype(np.float32)
+
+
+def _boxes(table: Table) -> list[tuple[float, float, float, float] | None]:
+    if not table.columns.keys() >= set(_BOX):
+        if table.columns.keys() & set(_BOX):
+            raise InputError(
+                f"{table.path} has some columns of a box: give all of {', '.join(_BOX)}, or none"
+            )
+        return [None] * len(table.lines)
+    boxes = []
+    for row, (left, top, width, height) in enumerate(table.numbers(_BOX).tolist()):
+        empty = sum(map(math.isnan, (left, top, width, height)))
+        if empty != 4 and (empty or min(width, height) < 1):
+            raise table.problem(
+                row, "a box is four numbers, in pixels, with a width and a height of 1 or more"
+            )
+        boxes.append(None if empty else (left, top, width, height))
+    return boxes
+
+
+def _roles(table: Table) -> Sequence[Role | None]:
+    cells = [cell.casefold() for cell in table.text("split")]
+    if not any(cells):
+        return [None] * len(cells)
+    for row, cell in enumerate(cells):
+        if cell not in _SPLITS:
+            raise table.problem(row, f"split is {cell[:40]!r}: write train, calibrate or test on every row")
+    return [_SPLITS[cell] for cell in cells]
+
+
+def read_folder(
+    folder: Location, limits: Mapping[str, tuple[float, float]], clip_frames: int | None = None
+) -> list[Entry]:
+    """Read and check truth.csv, whose labels are named by `limits`. Only a few pictures are decoded.
+
+    `clip_frames` cuts each sequence, or the whole table, into clips of so many consecutive pictures.
+    """
     folder = Path(folder)
-    path = next((path for path in sorted(folder.glob("*")) if path.name.lower() == TRUTH), None)
+    path = next((path for path in sorted(folder.glob("*.[cC][sS][vV]")) if path.name.lower() == TRUTH), None)
     if path is None:
-        raise InputError(f"{folder} has no {TRUTH}: give a folder laid out as `semint sample` writes one")
-    table = read_table(path, ["file", *manifest.names])
-    columns = (
-        listed_files(table, "file", folder),
-        listed_files(table, "mask", folder),
-        table.text("corruption"),
-        table.text("sequence"),
-    )
-    truth = table.numbers(manifest.names)
-    for factor, column in zip(manifest.factors, truth.T, strict=True):
-        if factor.limits[0] is not None:
-            held = column.clip(*factor.span)
-            for row in np.flatnonzero(np.abs(held - column) > 1e-5 * factor.range):
-                span = f"{factor.span[0]:g} to {factor.span[1]:g} {factor.unit}".rstrip()
-                raise table.problem(
-                    int(row),
-                    f"{factor.name} is {column[row]:g}, outside this bundle's {span}",
-                )
-            column[:] = held
-    entries: dict[Path, Entry] = {}
-    for row, (file, mask, corruption, sequence) in enumerate(zip(*columns, strict=True)):
-        assert file is not None
-        entry = Entry(
-            file,
-            mask,
-            truth[row].astype(np.float32),
-            corruption.casefold() or UNLABELLED,
-            sequence.casefold() or None,
-        )
-        first = entries.setdefault(file, entry)
-        if first is not entry:
-            raise table.problem(row, f"{file.name} is listed twice, but rows must be independent: keep one")
-    return list(entries.values())
+        raise InputError(f"{folder} has no {TRUTH}: write one with a `file` column and one for each factor")
+    table = read_table(path, ["file", *limits])
+    truth = _truth(table, limits)
+    table = table.without(list(limits))  # a factor may be named like an optional column
+    files = [file for file in _files(table, "file", folder) if file is not None]
+    corruptions, roles = [cell.casefold() for cell in table.text("corruption")], _roles(table)
+    clips = clip_names(table, files, roles, clip_frames)
+    digests = {file: file_digest(file) for file in dict.fromkeys(files)}
+    columns = files, _files(table, "mask", folder), _boxes(table), truth, corruptions, clips, roles
+    entries = [Entry(file, digests[file], *rest) for file, *rest in zip(*columns, strict=True)]
+
+    listed, splits = set(), {}
+    for row, entry in enumerate(entries):
+        if (entry.file, entry.box) in listed:
+            raise table.problem(
+                row, f"{entry.file.name} is listed twice, but rows must be independent: keep one"
+            )
+        listed.add((entry.file, entry.box))
+        if splits.setdefault(entry.clip, entry.role) != entry.role:
+            raise table.problem(
+                row, "this clip is in two splits: keep each in one, or cut long drives with --clip-frames N"
+            )
+    if clip_frames != 1:
+        loose = [entry for entry, cell in zip(entries, table.text("sequence"), strict=True) if not cell]
+        check_independent(path, {entry.file: (entry.clip, entry.corruption) for entry in loose})
+    return _usable(path, entries)
+
+
+def _usable(path: Path, entries: list[Entry]) -> list[Entry]:
+    """Without rows that have no label, and copies of other rows. A copy of a training row is no test."""
+    first: dict[object, Entry] = {}
+    reasons: Counter[str] = Counter()
+    for entry in sorted(entries, key=lambda entry: entry.role or 0):
+        if np.isnan(entry.truth).all():
+            reasons["have no label"] += 1
+        elif (
+            first.setdefault((entry.digest, entry.mask, entry.box, entry.truth.tobytes()), entry) is not entry
+        ):
+            reasons["are exact copies of others"] += 1
+    if not first:
+        raise InputError(f"{path} has no label in any row")
+    for reason, count in reasons.items():
+        log.info("Left out %s rows of %s that %s", f"{count:,}", path, reason)
+    kept = set(map(id, first.values()))
+    return [entry for entry in entries if id(entry) in kept]
 
 
 def fingerprint(entries: Sequence[Entry]) -> str | None:
     """Tells one labelled folder from another, since a promise is about pictures like its own."""
     rows = sorted(f"{entry.file.name} {entry.truth.tolist()}" for entry in entries)
     return hashlib.sha256("\n".join(rows).encode()).hexdigest() if rows else None
-
-
-def load_entries(entries: Sequence[Entry], manifest: Manifest) -> Iterator[Sample]:
-    """Decode pictures exactly as serving would."""
-    by_file = {entry.file: entry for entry in entries}
-
-    def load(file: Path) -> Sample:
-        entry = by_file[file]
-        frame = prepare(manifest.preprocessing, file, entry.mask)
-        return Sample(frame, entry.truth, entry.corruption, DATA, entry.sequence)
-
-    return prefetch(by_file, load, 8, usable_cpus())
-
-
-def write_folder(
-    folder: Location, names: Sequence[str], samples: Iterable[Sample], originals: Sequence[Path] = ()
-) -> None:
-    """Missing pixels are transparent in the picture itself, and white in a file under masks/.
-
-    `originals` are relative paths. They are written with a leading ./ so that none can be a formula.
-    """
-    with (
-        new_folder(Path(folder)) as partial,
-        (partial / TRUTH).open("w", newline="", encoding="utf-8") as file,
-    ):
-        table = csv.writer(file)
-        table.writerow(["file", "corruption", "mask", *names, *["original"] * bool(originals)])
-        for i, sample in enumerate(samples):
-            name, mask = f"{i:06d}.png", ""
-            pixels, missing = sample.pixels, sample.mask
-            if missing is not None:
-                mask = f"masks/{name}"
-                (partial / "masks").mkdir(exist_ok=True)
-                Image.fromarray(missing).save(partial / mask, compress_level=1)
-                pixels = np.dstack([pixels, ~missing * np.uint8(255)])
-            Image.fromarray(pixels).save(partial / name, compress_level=1)
-            table.writerow(
-                [
-                    name,
-                    sample.corruption,
-                    mask,
-                    *sample.truth,
-                    *(f"./{path.as_posix()}" for path in originals[i : i + 1]),
-                ]
-            )
-
-
-def sample(
-    bundle: Location, n: int, out: Location, *, seed: int = 0, corruptions: Sequence[str] = ()
-) -> None:
-    """Write `n` degraded pictures from a bundle's generator, with their truth, to a new folder."""
-    opened = Bundle.open(bundle)
-    samples = generate(opened, n, seed, Purpose.SAMPLE, corruptions)
-    with closing(prefetch(samples, lambda drawn: drawn, 8, 1)) as ahead:  # draws while PNGs are compressed
-        write_folder(out, opened.manifest.names, track(ahead, "Sampling", n))

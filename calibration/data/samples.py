@@ -1,25 +1,26 @@
-"""Degraded pictures with known factors, drawn by a bundle's own sampler and generator."""
+"""A row of calibration: a frame with its ground truth."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Protocol
 
 import numpy as np
 
-from ...runtime.backends.engines import Engine, matching
-from ...runtime.bundle.factors import Axes, Factor
-from ...runtime.bundle.folder import Bundle
-from ...runtime.bundle.graphs import run_one
-from ...runtime.errors import EngineError, InputError
+from ...runtime.errors import InputError
 from ...runtime.guarantee.intervals import Floats
 from ...runtime.inputs.frames import Mask, Pixels
-from ...runtime.inputs.preprocess import prepare
-from ...runtime.inputs.resize import resize
-from .corruptions import Corruption, resaved
+from .corruptions import Corruption, degrade
+from .dice import NumpyDice
 
-GENERATED, DATA = "generated", "data"
-MAX_ROWS = 1_000_000
+GENERATED, RECORDED, VARIED = "generated", "recorded", "varied"
+"""A sample's `view`: drawn by the generator, a labelled picture as it is, or one that was degraded here."""
+
+ROWS = 5000
+"""How many samples are generated, unless a promise needs more."""
+
+CHUNK = 16
+"""Frames that are degraded at once: few enough to stay in the cache."""
 
 
 class Purpose(IntEnum):
@@ -36,13 +37,16 @@ class Purpose(IntEnum):
 
 @dataclass(frozen=True)
 class Sample:
-    """An encoder's `frame`, and the `truth` [K] behind it."""
+    """An encoder's `frame`, and the `truth` [K] behind it, which is NaN where a label is missing.
+
+    Samples of one `clip` are dependent.
+    """
 
     frame: Pixels
     truth: Floats
     corruption: str
-    source: str = GENERATED
-    sequence: str | None = None
+    view: str = GENERATED
+    clip: str | None = None
 
     @property
     def pixels(self) -> Pixels:
@@ -53,60 +57,38 @@ class Sample:
         return self.frame[..., 3] > 0 if self.frame[..., 3:].any() else None
 
 
-def factor_values(factors: Sequence[Factor], styles: Floats) -> Floats:
-    """[..., D] -> float32 [..., K], in each factor's unit."""
-    return Axes.of(factors, styles.shape[-1]).values(styles)
+class Source(Protocol):
+    """Where rows come from. Rows for different purposes never overlap, except that probes,
+    quantisation and the domain check's fit may share theirs."""
+
+    def count(self, purpose: Purpose) -> int: ...
+
+    def samples(self, purpose: Purpose) -> Iterator[Sample]: ...
 
 
-def _drawing_engine(served: Engine | None) -> Engine:
-    """Always fp32, so that the data do not depend on the precision being calibrated."""
-    if served is not None and served.on_gpu:
-        return Engine(served.backend, "fp32")
-    for engine in matching(precision="fp32"):
-        if not engine.on_gpu and engine.obstacle() is None:
-            return engine
-    raise EngineError("no CPU engine is installed: run `pip install onnxruntime`")
+def named_corruptions(names: Sequence[str], mask: bool) -> list[Corruption]:
+    choices = [Corruption.named(name) for name in names]
+    if not mask and (masking := [choice.name for choice in choices if choice.masks]):
+        raise InputError(f"this bundle was trained without masks, so it cannot take {masking[0]}")
+    return choices
 
 
-def generate(
-    bundle: Bundle,
-    n: int,
-    seed: int,
-    purpose: Purpose,
-    corruptions: Sequence[str] = (),
-    engine: Engine | None = None,
-) -> Iterator[Sample]:
-    """`n` independent samples, each from its own latent and one of `corruptions` (by default the bundle's).
-
-    Probes take the corruptions in turn. The detector's rows include pictures saved in other ways.
-    They are drawn on the CPU, unless the `engine` that they are meant for is on a GPU.
-    """
-    if not 1 <= n <= MAX_ROWS or seed < 0:
-        raise InputError(f"the number of samples must be 1 to {MAX_ROWS:,}, and the seed 0 or more")
-    manifest, rules = bundle.manifest, bundle.manifest.preprocessing
-    choices = [Corruption.named(name) for name in corruptions or manifest.corruptions]
-    if not rules.mask and any(choice.masks for choice in choices):
-        raise InputError(
-            f"this bundle was trained without masks: its corruptions are {', '.join(manifest.corruptions)}"
-        )
-    exact = _drawing_engine(engine)
-
-    def draw() -> Iterator[Sample]:
-        with (
-            closing(exact.open(bundle, "sampler")) as sampler,
-            closing(exact.open(bundle, "generator")) as generator,
-        ):
-            for i in range(n):
-                rng = np.random.default_rng([purpose, i, seed])
-                styles = run_one(sampler, rng.standard_normal(manifest.generator.z, np.float32))
-                corruption = choices[
-                    i % len(choices) if purpose is Purpose.PROBES else rng.integers(len(choices))
-                ]
-                pixels, mask = corruption(resize(run_one(generator, styles), rules.size), rng)
-                if purpose is Purpose.DETECTOR and mask is None and rng.random() < 0.25:
-                    pixels = resaved(pixels, rng)
-                yield Sample(
-                    prepare(rules, pixels, mask), factor_values(manifest.factors, styles), corruption.name
-                )
-
-    return draw()
+def degraded(
+    samples: Sequence[Sample],
+    corruptions: Sequence[Corruption],
+    camera: Collection[str],
+    mask: bool,
+    rng: np.random.Generator,
+) -> list[Sample]:
+    """Each sample under its own one of `corruptions`, and the `camera`'s variation."""
+    frames = np.stack([sample.frame for sample in samples])
+    hands = [
+        (kind, np.flatnonzero([each == kind for each in corruptions])) for kind in dict.fromkeys(corruptions)
+    ]
+    frames = degrade(
+        frames if frames[..., 3:].any() else frames[..., :3], hands, camera, NumpyDice(rng), mask
+    )
+    return [
+        replace(sample, frame=frame, corruption=corruption.name)
+        for sample, frame, corruption in zip(samples, frames, corruptions, strict=True)
+    ]

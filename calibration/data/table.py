@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from ...runtime.errors import InputError
 MAX_TABLE_BYTES = 256 << 20
 _HEADER_WITHIN = 50  # lines
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+_EMPTY = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets, R, NumPy and databases write it
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -33,11 +34,17 @@ class Table:
         """A column, or empty cells if there is no such column."""
         return self.columns.get(name.casefold(), [""] * len(self.lines))
 
+    def without(self, names: Sequence[str]) -> "Table":
+        gone = {name.casefold() for name in names}
+        return replace(
+            self, columns={name: cells for name, cells in self.columns.items() if name not in gone}
+        )
+
     def problem(self, row: int, message: str) -> InputError:
         return InputError(f"{self.path}, line {self.lines[row]}: {message}")
 
     def numbers(self, names: Sequence[str]) -> NDArray[np.float64]:
-        """[rows, names]. The decimal mark is a point or a comma, the same throughout."""
+        """[rows, names], with NaN for an empty cell. The decimal mark is a point or a comma, the same throughout."""
         cells = [
             (row, name, cell.replace("\N{MINUS SIGN}", "-"))
             for name in names
@@ -48,7 +55,7 @@ class Table:
             values.append(
                 float(cell.replace(",", ".")) if len(cell) < 400 and _NUMBER.fullmatch(cell) else math.nan
             )
-            if not abs(values[-1]) < 1e30:
+            if not abs(values[-1]) < 1e30 and cell.casefold() not in _EMPTY:
                 raise self.problem(
                     row, f"{name} is {cell[:40]!r}: write a plain number, with no unit or thousands mark"
                 )

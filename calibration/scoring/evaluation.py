@@ -1,122 +1,128 @@
 """Held-out risk and width of the engine that a bundle serves here."""
 
 import logging
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ...runtime.backends.engines import Engine
-from ...runtime.bundle.folder import Location
-from ...runtime.bundle.manifest import Manifest
-from ...runtime.bundle.promise import Promise
-from ...runtime.errors import CalibrationError, InputError
+from ...runtime.bundle.folder import Bundle, Location
+from ...runtime.bundle.manifest import EngineCalibration, Manifest
+from ...runtime.errors import CalibrationError
 from ...runtime.guarantee.calibrated import Calibrated
-from ...runtime.guarantee.intervals import Floats, Widener
+from ...runtime.guarantee.intervals import Widener
 from ...runtime.loading import load
-from ...runtime.progress import track
-from ..data.folder import fingerprint, load_entries, read_folder
-from ..data.samples import Purpose, generate
-from ..procedure import ROWS
-from ..request import certify
-from .observe import Observed, observe
+from ...runtime.model import Model
+from ..certify import strata
+from ..data.camera import camera_without
+from ..data.folder import Entry, Role, fingerprint
+from ..data.generated import Generated
+from ..data.labelled import Labelled, bundle_ledger, read_labels
+from ..data.samples import RECORDED, ROWS, Purpose, Source
+from ..data.split import recalled
+from ..risk.confidence import risk_bounds
+from .observe import Observed, draw, observe_model
+from .scores import Score, clip_means, missed, score
 
+_FALSE_FAILURE = 0.001
+_MOST_FLAGGED = 0.1
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Score:
-    """`risk` is the share of missed values, with its standard `error` over `n` independent rows.
+class Check:
+    name: str
+    value: float
+    limit: float
+    passed: bool
 
-    `width` is the mean width as a share of each factor's range. `*_before` is without calibration.
-    """
-
-    n: int
-    risk: float
-    error: float
-    width: float
-    risk_before: float
-    width_before: float
+    @staticmethod
+    def at_most(name: str, value: float, limit: float) -> "Check":
+        return Check(name, float(value), float(limit), bool(value <= limit))
 
 
-def unit_means(values: Floats, rows: Observed) -> Floats:
-    """[n] -> one mean for each row or sequence."""
-    numbers = np.unique(rows.unit, return_inverse=True)[1]
-    return np.bincount(numbers, values) / np.bincount(numbers)
-
-
-def score(manifest: Manifest, rows: Observed, widen: Widener, factors: slice = slice(None)) -> Score:
-    ranges = np.array([factor.range for factor in manifest.factors])
-
-    def measure(lower: Floats, upper: Floats) -> tuple[Floats, float]:
-        missed = (rows.truth < lower) | (rows.truth > upper)
-        widths = (upper - lower) / ranges
-        return unit_means(missed[:, factors].mean(1), rows), float(
-            unit_means(widths[:, factors].mean(1), rows).mean()
-        )
-
-    losses, width = measure(*widen(rows.quantiles))
-    before, width_before = measure(*widen.within_limits(rows.quantiles[0], rows.quantiles[2]))
-    return Score(
-        len(losses),
-        float(losses.mean()),
-        float(losses.std() / np.sqrt(len(losses))),
-        width,
-        float(before.mean()),
-        width_before,
-    )
-
-
-def random_splits(
-    manifest: Manifest, promise: Promise, rows: Observed, count: int = 100, seed: int = 0
-) -> list[Score]:
-    """Calibrate `promise` on half of the rows and score the other half, `count` times."""
-    rng, units, scores = np.random.default_rng(seed), np.unique(rows.unit), []
-    for _ in range(count):
-        calibrating = np.isin(rows.unit, rng.permutation(units)[: len(units) // 2])
-        lam = certify(manifest, promise, rows[calibrating]).lam
-        scores.append(
-            score(
-                manifest,
-                rows[~calibrating],
-                Widener(np.asarray(lam).tolist(), promise, manifest.factors),
-            )
-        )
-    return scores
+def _scored(scores: Mapping[str, Score | None]) -> dict[str, Score]:
+    return {name: found for name, found in scores.items() if found}
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Scores of the in-domain `rows`. The share `flagged` of all rows was out of domain, and is left out."""
+    """Scores of the in-domain rows among `views`, which came from `source` with this `seed`.
 
-    manifest: Manifest
+    A labelled picture has two views. `rows`, and so `overall`, `by_factor` and the share `flagged` as out
+    of domain, are of the recorded one. `seen` rows of the folder trained, tuned or calibrated the bundle:
+    they are left out, unless that would leave none, and then nothing is `held_out`. `unchecked` says what
+    part of the promise these rows cannot show.
+    """
+
+    bundle: Bundle
     engine: Engine
     threads: int
-    rows: Observed
+    calibration: EngineCalibration
     widen: Widener
+    source: Source
+    seed: int
+    views: Observed
     flagged: float
+    seen: int
     held_out: bool
+    unchecked: str | None
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.bundle.manifest
+
+    @cached_property
+    def rows(self) -> Observed:
+        recorded = self.views.view == RECORDED
+        return self.views[recorded] if recorded.any() else self.views
 
     @property
     def overall(self) -> Score:
-        return score(self.manifest, self.rows, self.widen)
+        found = score(self.manifest, self.rows, self.widen)
+        assert found is not None  # every row has a label
+        return found
+
+    def _by_factor(self, rows: Observed) -> dict[str, Score]:
+        names = enumerate(self.manifest.names)
+        return _scored({name: score(self.manifest, rows, self.widen, slice(i, i + 1)) for i, name in names})
 
     def by_factor(self, corruption: str | None = None) -> dict[str, Score]:
-        rows = self.rows if corruption is None else self.rows[self.rows.corruption == corruption]
-        return {
-            name: score(self.manifest, rows, self.widen, slice(i, i + 1))
-            for i, name in enumerate(self.manifest.names)
-        }
+        return self._by_factor(
+            self.rows if corruption is None else self.views[self.views.corruption == corruption]
+        )
 
     def by_corruption(self) -> dict[str, Score]:
-        present = set(self.rows.corruption.tolist())
-        names = [
-            name for name in dict.fromkeys([*self.manifest.corruptions, *sorted(present)]) if name in present
-        ]
-        return {
-            name: score(self.manifest, self.rows[self.rows.corruption == name], self.widen) for name in names
-        }
+        labels = self.views.corruption
+        names = dict.fromkeys([RECORDED, *self.manifest.corruptions, *np.unique(labels).tolist()])
+        return _scored({name: score(self.manifest, self.views[labels == name], self.widen) for name in names})
+
+    def checks(self) -> list[Check]:
+        """Every risk that the promise bounds. A sound bundle fails one by chance at most once in 1,000 runs."""
+        promise, names, risks = self.manifest.promise, strata(self.manifest.promise, self.views), {}
+        each = promise.control == "factor"
+        parts = (
+            {name: slice(i, i + 1) for i, name in enumerate(self.manifest.names)}
+            if each
+            else {"": slice(None)}
+        )
+        for stratum in np.unique(names).tolist():
+            rows = self.views[names == stratum]
+            misses = missed(rows, self.widen(rows.quantiles))
+            for factor, part in parts.items():
+                if len(losses := clip_means(misses[:, part], rows.known[:, part], rows.clip)):
+                    binary = misses[:, part].shape[1] == 1 and len(np.unique(rows.clip)) == len(rows)
+                    risks[" ".join(filter(None, ("held-out risk", factor, stratum)))] = factor, losses, binary
+        checks = []
+        for name, (factor, losses, binary) in risks.items():
+            margin = losses.mean() - risk_bounds(losses, binary, 1 - _FALSE_FAILURE / len(risks))[0]
+            checks.append(Check.at_most(name, losses.mean(), promise.alpha_of(factor) + margin))
+        if promise.domain_check:
+            checks.append(Check.at_most("share flagged out of domain", self.flagged, _MOST_FLAGGED))
+        return checks
 
     def to_dict(self) -> dict[str, Any]:
         corruptions = {
@@ -128,12 +134,77 @@ class Evaluation:
             "backend": self.engine.backend,
             "precision": self.engine.precision,
             "guarantee": str(self.manifest.promise),
-            "held_out": self.held_out,
-            "flagged": self.flagged,
+            **{name: getattr(self, name) for name in ("held_out", "seen", "unchecked", "flagged")},
             **vars(self.overall),
             "factors": {name: vars(found) for name, found in self.by_factor().items()},
             "corruptions": corruptions,
         }
+
+
+def _unseen(bundle: Bundle, entries: Sequence[Entry]) -> list[Entry]:
+    """Without each clip of which the bundle has used any picture."""
+    if fingerprint(entries) == bundle.manifest.data and bundle.manifest.ledger is None:
+        return []
+    roles = recalled(entries, bundle_ledger(bundle))
+    return [entry for entry in entries if roles.get(entry.clip, Role.TEST) is Role.TEST]
+
+
+def _unchecked(manifest: Manifest, with_data: bool) -> str | None:
+    source = manifest.promise.source
+    if not with_data and source != "generated":
+        return "the promise about labelled pictures, since these rows are generated: give --data DIR"
+    if with_data and source == "both":
+        return "the promise about generated pictures, since these rows are labelled: leave out --data"
+    return None
+
+
+def evaluate_model(
+    model: Model,
+    data: Location | None = None,
+    *,
+    n: int = ROWS,
+    seed: int = 0,
+    corruptions: Sequence[str] = (),
+    without: Collection[str] = (),
+    clip_frames: int | None = None,
+    domain_check: bool = True,
+) -> Evaluation:
+    bundle, manifest = model.bundle, model.bundle.manifest
+    camera, seen, held_out = camera_without(manifest.promise.camera, without), 0, True
+    if data is None:
+        source = Generated(bundle, n, seed, corruptions, model.engine, camera)
+    else:
+        entries = read_labels(data, manifest, clip_frames)
+        unseen = _unseen(bundle, entries)
+        seen, held_out = len(entries) - len(unseen), bool(unseen)
+        tests = [replace(entry, role=Role.TEST) for entry in unseen or entries]
+        source = replace(Labelled.promised(manifest, tests, seed), camera=camera, recorded=True)
+        if corruptions:
+            source = replace(
+                source, corruptions=corruptions, recorded=set(corruptions) == {"clean"} and not camera
+            )
+    views = observe_model(model, draw([source], Purpose.EVALUATION, "Evaluating"))
+    calibrated = Calibrated(bundle, model.calibration)
+    accepted = views.in_domain(calibrated.detector if domain_check else None)
+    main = accepted[recorded] if (recorded := views.view == RECORDED).any() else accepted
+    if not main.any():
+        raise CalibrationError(
+            "every row is out of domain, so nothing is promised of them: calibrate with --data"
+        )
+    return Evaluation(
+        bundle=bundle,
+        engine=model.engine,
+        threads=model.threads,
+        calibration=model.calibration,
+        widen=calibrated.widen,
+        source=source,
+        seed=seed,
+        views=views[accepted],
+        flagged=float(1 - main.mean()),
+        seen=seen,
+        held_out=held_out,
+        unchecked=_unchecked(manifest, data is not None),
+    )
 
 
 def evaluate(
@@ -143,41 +214,20 @@ def evaluate(
     backend: str = "auto",
     precision: str = "auto",
     threads: int | None = None,
-    n: int = ROWS,
-    seed: int = 0,
-    corruptions: tuple[str, ...] = (),
-    domain_check: bool = True,
+    **options: Any,
 ) -> Evaluation:
     """Score the engine that `load` would choose, on the labelled folder `data` or on `n` fresh samples.
 
-    Generated rows never overlap those of calibration, whatever the seed. Without the
-    `domain_check`, rows that it would flag are scored too.
+    Generated rows never overlap those of calibration, whatever the `seed`. `corruptions` replace the
+    bundle's mix, and `without` names parts of the camera variation to leave out. With `domain_check`
+    false, rows that it would flag are scored too.
     """
     with load(bundle, backend=backend, precision=precision, threads=threads) as model:
-        opened, engine, entry = model.bundle, model.engine, model.calibration
-    manifest, held_out = opened.manifest, True
-    if data is None:
-        samples = generate(opened, n, seed, Purpose.EVALUATION, corruptions, engine)
-    elif corruptions:
-        raise InputError("--corruption chooses generated samples, and does not apply to --data")
-    else:
-        entries = read_folder(data, manifest)
-        samples, n, held_out = (
-            load_entries(entries, manifest),
-            len(entries),
-            fingerprint(entries) != manifest.data,
+        found = evaluate_model(model, data, **options)
+    if not found.held_out:
+        log.warning(
+            "All of %s was trained or calibrated on, so its risk is no check: use other pictures", data
         )
-        if not held_out:
-            log.warning(
-                "%s is the folder that was calibrated on, so its risk is no check: use other pictures", data
-            )
-    with closing(engine.open(opened, "encoder", threads)) as runner:
-        (rows,) = observe(manifest, [runner], track(samples, "Evaluating", n))
-    calibrated = Calibrated(opened, entry)
-    accepted = rows.accepted(calibrated.detector if domain_check else None)
-    if not len(accepted):
-        raise CalibrationError(
-            "every row is out of domain, so nothing is promised of them: calibrate with --data"
-        )
-    flagged = 1 - len(accepted) / len(rows)
-    return Evaluation(manifest, engine, model.threads, accepted, calibrated.widen, flagged, held_out)
+    if found.unchecked:
+        log.warning("Not checked: %s", found.unchecked)
+    return found

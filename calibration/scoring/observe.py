@@ -1,8 +1,9 @@
 """Run labelled samples through engines, and keep what statistics need."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -10,27 +11,30 @@ from numpy.typing import NDArray
 
 from ...runtime.bundle.graphs import OutputLayout, Runner, run_many
 from ...runtime.bundle.manifest import Manifest
-from ...runtime.guarantee.calibrated import check_finite
+from ...runtime.guarantee.calibrated import check_finite, wholly_masked
 from ...runtime.guarantee.domain import Detector
 from ...runtime.guarantee.intervals import Floats
-from ..data.samples import Sample
+from ...runtime.model import Model
+from ...runtime.progress import track
+from ..data.samples import Purpose, Sample, Source
 
 _CHUNK = 64  # frames at a time, so that each engine's weights stay in the cache for a while
 
 
 @dataclass(frozen=True)
 class Observed:
-    """The `truth` [n, K], one engine's `ends` [n, 3, K] and `summaries` [n, G], and [n] labels.
+    """The `truth` [n, K], one engine's `ends` [n, 3, K] and `summaries` [n, G], and [n] facts about each row.
 
-    Rows of one `unit` are dependent.
+    Rows of one `clip` are dependent. A `blank` row is wholly masked.
     """
 
     truth: Floats
     ends: Floats
     summaries: Floats
     corruption: NDArray[np.str_]
-    source: NDArray[np.str_]
-    unit: NDArray[np.intp]
+    view: NDArray[np.str_]
+    clip: NDArray[np.intp]
+    blank: NDArray[np.bool_]
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -43,26 +47,43 @@ class Observed:
         """[3, n, K]: lower, point, upper."""
         return self.ends.swapaxes(0, 1)
 
-    def accepted(self, detector: Detector | None) -> "Observed":
-        """The rows that serving would call in-domain."""
+    @property
+    def known(self) -> NDArray[np.bool_]:
+        """[n, K]: false where a label is missing."""
+        return ~np.isnan(self.truth)
+
+    def in_domain(self, detector: Detector | None) -> NDArray[np.bool_]:
+        """[n]: what serving would say."""
         if detector is None:
-            return self
-        return self[np.array([detector.score(row) <= detector.limit for row in self.summaries], bool)]
+            return ~self.blank
+        return ~self.blank & np.array([detector.score(row) <= detector.limit for row in self.summaries], bool)
+
+
+def draw(sources: Sequence[Source], purpose: Purpose, label: str) -> Iterable[Sample]:
+    """Every source's samples for a purpose, with progress shown."""
+    samples = chain.from_iterable(source.samples(purpose) for source in sources)
+    return track(samples, label, sum(source.count(purpose) for source in sources))
 
 
 def observe(manifest: Manifest, runners: Sequence[Runner], samples: Iterable[Sample]) -> list[Observed]:
     """Each encoder's outputs on the same samples, of which there must be at least one."""
     kept: list[list[tuple[Floats, Floats]]] = [[] for _ in runners]
-    labels, units = [], {}
+    facts, clips, layout = [], {}, OutputLayout.of(manifest)
     remaining = iter(samples)
     while part := list(islice(remaining, _CHUNK)):
         for runner, pieces in zip(runners, kept, strict=True):
             outputs = run_many(runner, [sample.frame for sample in part])
             check_finite(outputs.reshape(-1))
-            quantiles, summaries = OutputLayout.of(manifest).split(outputs)
-            pieces.append((quantiles.swapaxes(0, 1).copy(), summaries.copy()))
+            quantiles, summaries = layout.split(outputs)
+            pieces.append((quantiles.swapaxes(0, 1), summaries.copy()))
         for sample in part:
-            unit = units.setdefault(sample.sequence or len(labels), len(units))
-            labels.append((sample.truth, sample.corruption, sample.source, unit))
-    truth, *columns = (np.array(column) for column in zip(*labels, strict=True))
+            clip = clips.setdefault(sample.clip or len(facts), len(clips))
+            facts.append((sample.truth, sample.corruption, sample.view, clip, wholly_masked(sample.frame)))
+    truth, *columns = (np.array(column) for column in zip(*facts, strict=True))
     return [Observed(truth, *map(np.concatenate, zip(*pieces, strict=True)), *columns) for pieces in kept]
+
+
+def observe_model(model: Model, samples: Iterable[Sample]) -> Observed:
+    """The outputs of the engine that a loaded model serves."""
+    with closing(model.engine.open(model.bundle, "encoder", model.threads)) as runner:
+        return observe(model.bundle.manifest, [runner], samples)[0]

@@ -11,10 +11,12 @@ from ...runtime.bundle.atomic import write_file
 from ...runtime.bundle.folder import Location
 from ...runtime.errors import CalibrationError
 from ...runtime.loading import load
-from ..data.folder import load_entries, read_folder
-from ..data.samples import Purpose, generate
+from ..data.generated import generate
+from ..data.labelled import load_entries, read_labels
+from ..data.samples import Purpose
 from ..plots import risk_histogram, width_bars
-from .evaluation import Evaluation, random_splits
+from .evaluation import Evaluation
+from .scores import random_splits
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 _PANELS = 3
@@ -45,8 +47,10 @@ def write_report(
                 for seed, name in enumerate(shown)
             ]
         else:
-            examples = {entry.corruption: entry for entry in read_folder(data, manifest)}
-            samples = list(load_entries([examples[name] for name in shown], manifest))
+            examples = {entry.corruption or "recorded": entry for entry in read_labels(data, manifest)}
+            samples = list(
+                load_entries([examples[name] for name in shown if name in examples], manifest.preprocessing)
+            )
         panels = {
             sample.corruption: _embedded(model.panel(model.predict(sample.pixels, sample.mask)).save)
             for sample in samples

@@ -97,7 +97,8 @@ class Axes:
                 read[i, factor.channel], move[i, factor.channel] = factor.scale, 1 / factor.scale
             elif factor.direction is not None:
                 read[i], move[i] = factor.direction.read or 0, factor.direction.move
-        return Axes(read, move, *np.array([(f.offset, f.least, f.most) for f in factors], np.float32).T)
+        numbers = np.array([(f.offset, f.least, f.most) for f in factors], np.float32)
+        return Axes(read, move, *numbers.reshape(-1, 3).T)
 
     def values(self, styles: NDArray[np.float32]) -> NDArray[np.float32]:
         """[..., D] -> [..., K], in each factor's unit."""

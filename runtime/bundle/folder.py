@@ -4,7 +4,8 @@ import hashlib
 import io
 import shutil
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -52,14 +53,17 @@ def _in_use(manifest: Manifest, names: Iterable[str]) -> list[str]:
 class Bundle:
     folder: Path
     manifest: Manifest
+    _held: Mapping[str, bytes] = field(default_factory=dict, repr=False, compare=False)
 
     @staticmethod
     def open(location: Location) -> "Bundle":
-        """A built-in name, or a folder. A folder named like a built-in is `./name`."""
+        """A bundle's folder, or else a built-in name."""
         names = sorted(path.parent.name for path in BUILT_IN.glob(f"*/{MANIFEST}"))
-        folder = BUILT_IN / location if location in names else Path(location).absolute()
+        folder = Path(location).absolute()
         path = folder / MANIFEST
         try:
+            if location in names and not path.exists():
+                return Bundle.open(BUILT_IN / location)
             if not path.is_file():
                 raise BundleError(
                     f"{location} is not a bundle: give a folder with a {MANIFEST}, "
@@ -67,7 +71,16 @@ class Bundle:
                 )
             if path.stat().st_size > MAX_MANIFEST_BYTES:
                 raise BundleError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB")
-            return Bundle(folder, decode(path.read_bytes(), str(path)))
+            # A calibration that ends meanwhile deletes the old domain checks, so they are read at once.
+            while True:
+                data = path.read_bytes()
+                bundle, held = Bundle(folder, decode(data, str(path))), {}
+                for entry in bundle.manifest.calibrations:
+                    if entry.detector is not None:
+                        with suppress(BundleError):  # `read` raises it again, for whoever needs the file
+                            held[entry.detector] = bundle.read(entry.detector)
+                if path.read_bytes() == data:
+                    return Bundle(folder, bundle.manifest, held)
         except OSError as error:
             raise BundleError(f"cannot read {path}: {error.strerror}") from error
 
@@ -82,6 +95,8 @@ class Bundle:
 
     def read(self, name: str) -> bytes:
         """A file's content, checked against its hash."""
+        if name in self._held:
+            return self._held[name]
         expected, path = self.manifest.files.get(name), self.folder / name
         remedy = "copy or export the bundle again"
         if name.endswith(".plan"):

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, lru_cache
 
 from PIL import Image, ImageDraw, ImageFont
@@ -34,7 +34,7 @@ def _stencil(text: str, size: int) -> Image.Image:
 
 
 class _Sheet:
-    def __init__(self, width: int, height: int, tile: int) -> None:
+    def __init__(self, width: int, height: int, tile: tuple[int, int]) -> None:
         self.image = Image.new("RGB", (width, height), _PAPER)
         self.pen = ImageDraw.Draw(self.image)
         self.tile = tile
@@ -49,7 +49,7 @@ class _Sheet:
         self.image.paste(Image.fromarray(resize(pixels, self.tile)), (x, y))
 
     def bar(self, x: int, y: int, factor: Factor, interval: Interval, colour: tuple[int, int, int]) -> None:
-        width = 2 * self.tile + _GAP - 1
+        width = 2 * self.tile[1] + _GAP - 1
         lower, point, upper = (
             x + round(width * min(max((value - factor.span[0]) / factor.range, 0), 1)) for value in interval
         )
@@ -63,42 +63,53 @@ class _Sheet:
         self.text(x + width, y + 18, texts[2], colour, align=1)
 
 
+def _lines(text: str, width: int, size: int) -> list[str]:
+    return textwrap.wrap(text, int(width / (0.54 * size)))
+
+
 def compose(
     result: Result,
-    factors: Sequence[Factor],
     guarantee: str,
-    reconstruction: Pixels,
-    ends: Callable[[list[int]], tuple[Pixels, Pixels]],
+    reconstruction: Pixels | None = None,
+    ends: Callable[[list[int]], tuple[Pixels, Pixels]] | None = None,
 ) -> Image.Image:
-    """`ends` draws a group's two pictures. They are asked for one group at a time, to bound memory."""
+    """`ends` draws a group's two pictures. They are asked for one group at a time, to bound memory.
+
+    Without it and a `reconstruction`, the panel is the frame and the interval bars.
+    """
+    factors, intervals = result.factors, result.intervals()
     groups = list(grouped(factors).items())
-    tile = min(max(len(reconstruction), 128), 256)
+    height, width = (128, 128) if result.frame is None else result.frame.shape[:2]
+    across = min(max(width if reconstruction is None else len(reconstruction), 128), 256)
+    tile = min(max(round(across * height / width), 32), 512), across
     columns = 2 if len(groups) in (1, 2, 4) else 3
-    pitch = 2 * tile + _GAP + _MARGIN
+    pitch, drawn = 2 * across + _GAP + _MARGIN, tile[0] if ends else 0
     rows = [groups[i : i + columns] for i in range(0, len(groups), columns)]
-    heights = [_LINE + 2 + tile + _BAR * max(len(members) for _, members in row) + _MARGIN for row in rows]
-    y = 2 * _MARGIN + _LINE + tile
+    heights = [_LINE + 2 + drawn + _BAR * max(len(members) for _, members in row) + _MARGIN for row in rows]
+    note, colour, size = (guarantee, _FAINT, 12) if result.in_domain else (_WARNING, _RED, 17)
+    left = _MARGIN + (pitch if ends else across + _MARGIN)
+    lines = _lines(note, columns * pitch - left, size)
+    y = _MARGIN + max(_MARGIN + _LINE + tile[0], len(lines) * (size + 4) + _MARGIN)
     sheet = _Sheet(_MARGIN + columns * pitch, y + sum(heights), tile)
 
     sheet.text(_MARGIN, _MARGIN - 2, "input" if result.frame is not None else "input (on the GPU)", _INK, 15)
     if result.frame is not None:
         sheet.picture(_MARGIN, _MARGIN + _LINE, result.frame[..., :3])
-    sheet.text(_MARGIN + tile + _GAP, _MARGIN - 2, "best guess", _INK, 15)
-    sheet.picture(_MARGIN + tile + _GAP, _MARGIN + _LINE, reconstruction)
-    note, colour, size = (guarantee, _FAINT, 13) if result.in_domain else (_WARNING, _RED, 17)
-    for i, line in enumerate(textwrap.wrap(note, int((columns - 1) * pitch / (0.54 * size)))):
-        sheet.text(_MARGIN + pitch, _MARGIN + _LINE + i * (size + 5), line, colour, size)
+    if reconstruction is not None:
+        sheet.text(_MARGIN + across + _GAP, _MARGIN - 2, "best guess", _INK, 15)
+        sheet.picture(_MARGIN + across + _GAP, _MARGIN + _LINE, reconstruction)
+    for i, line in enumerate(lines):
+        sheet.text(left, _MARGIN + i * (size + 4), line, colour, size)
 
     for row, height in zip(rows, heights, strict=True):
         for column, (name, members) in enumerate(row):
             x, top = _MARGIN + column * pitch, y + _LINE + 2
-            sheet.text(x, y, name, _INK, 15)
-            for side, pixels in enumerate(ends(members)):
-                sheet.picture(x + side * (tile + _GAP), top, pixels)
+            illustrated = ends is not None and factors[members[0]].kind == "label"
+            sheet.text(x, y, name + " (illustration)" * illustrated, _INK, 15)
+            for side, pixels in enumerate(ends(members) if ends else ()):
+                sheet.picture(x + side * (across + _GAP), top, pixels)
             for i, member in enumerate(members):
-                factor = factors[member]
-                sheet.bar(
-                    x, top + tile + i * _BAR, factor, result[factor.name], _BLUE if result.in_domain else _RED
-                )
+                colour = _BLUE if result.in_domain else _RED
+                sheet.bar(x, top + drawn + i * _BAR, factors[member], intervals[member], colour)
         y += height
     return sheet.image

@@ -46,12 +46,13 @@ class Studio:
 
     def panel(self, result: Result, guarantee: str) -> Image.Image:
         self._check(result)
+        if self._manifest.generator is None:
+            return compose(result, guarantee)
         with self._turns:
             painter = self._opened()
             styles = painter.styles(result)
             return compose(
                 result,
-                result.factors,
                 guarantee,
                 painter.draw(styles),
                 lambda members: painter.ends(styles, members, result),

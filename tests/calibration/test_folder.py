@@ -10,7 +10,8 @@ from hypothesis import given
 from semint.calibration import sample
 from semint.calibration.data.corruptions import Corruption
 from semint.calibration.data.folder import load_entries, read_folder
-from semint.calibration.data.samples import Purpose, generate
+from semint.calibration.data.generated import generate
+from semint.calibration.data.samples import Purpose
 from semint.runtime import InputError
 from semint.runtime.bundle.folder import Bundle
 from semint.runtime.inputs.preprocess import prepare

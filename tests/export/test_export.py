@@ -8,7 +8,8 @@ from onnx import parser
 from onnx.reference import ReferenceEvaluator
 
 from semint.benchmarks.networks import random_generator
-from semint.calibration.data.samples import Purpose, generate
+from semint.calibration.data.generated import generate
+from semint.calibration.data.samples import Purpose
 from semint.calibration.scoring.measures import psnr
 from semint.export import export, parity
 from semint.export.lint import lint

@@ -1,6 +1,9 @@
 """Project real pictures into a generator's styles, which then stand as their truth."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,24 +11,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...calibration.data.corruptions import Corruption
-from ...calibration.data.folder import write_folder
-from ...calibration.data.samples import DATA, Sample, factor_values
+from ...calibration.data.folder import Role, file_digest
+from ...calibration.data.samples import RECORDED, Sample, degraded, named_corruptions
+from ...calibration.data.sampling import write_folder
+from ...calibration.data.split import LEAST_HELD_BACK
+from ...calibration.request import clips_needed
 from ...calibration.scoring.measures import psnr
+from ...runtime.bundle.factors import Axes
 from ...runtime.bundle.folder import Location
-from ...runtime.bundle.manifest import Preprocessing
+from ...runtime.bundle.promise import Promise
 from ...runtime.errors import InputError
-from ...runtime.inputs.images import find_images
 from ...runtime.inputs.preprocess import prepare
 from ...runtime.inputs.resize import resize
 from ...runtime.progress import track
 from ..loops.devices import compute_dtype, device
 from ..networks.perceptual import Lpips, shrunk
 from ..networks.stylegan import Generator
+from ..photos import list_photos
 from ..pictures import contact_sheet, draw, from_pixels, read_pictures
-from ..run import open_run
+from ..saved import ENCODER, Trained, open_run
 
-_THUMBNAIL = 16
+log = logging.getLogger(__name__)
+
+_THUMBNAIL, _STEPS, _MOST_PHOTOS = 16, 100, 1000
 _PRIOR = 0.002  # weight of the squared distance from typical latents, beside the mean squared error
 
 
@@ -38,7 +46,7 @@ class Projector:
     @torch.no_grad()
     def __init__(self, generator: Generator, lpips: Lpips | None = None, seed: int = 0) -> None:
         self.generator, self._lpips, spec = generator.to(device()), lpips, generator.spec
-        z = torch.randn(8192, spec.z_dim, generator=torch.Generator().manual_seed(seed))
+        z = torch.from_numpy(np.random.default_rng(seed).standard_normal((8192, spec.z_dim), np.float32))
         w = generator.latents(z.to(device()))
         self._mean, self._deviation = w.mean(0), generator.affine(w).std(0)
         variances, directions = torch.linalg.eigh(torch.cov(w.T).reshape(spec.w_dim, -1))
@@ -76,52 +84,116 @@ class Projector:
         return self._styles(white, offset).detach()
 
 
+def _invert(
+    trained: Trained,
+    root: Path,
+    photos: Mapping[Path, str],
+    out: Path,
+    steps: int = _STEPS,
+    corruptions: Sequence[str] = (),
+    lpips: bool = False,
+    seed: int = 0,
+) -> float:
+    generator, rules, files = trained.generator, trained.rules, list(photos)
+    if generator is None or trained.config.data:
+        raise InputError("this run's factors are labels, which inversion cannot find")
+    spec, axes = generator.spec, Axes.of(trained.factors, generator.spec.style_dim)
+    choices = named_corruptions(corruptions or trained.corruptions, rules.mask)
+    rng, ratios, pairs, in_clips = (
+        np.random.default_rng(seed),
+        [],
+        [],
+        len(set(photos.values())) < len(photos),
+    )
+
+    def samples() -> Iterator[Sample]:
+        projector = Projector(generator, Lpips() if lpips else None, seed)
+        step = min(spec.pictures_at_once * (16 if device().type == "cuda" else 1), 64)
+        for start in range(0, len(files), step):
+            part = files[start : start + step]
+            pictures = read_pictures(part, spec.resolution, rules.fit)
+            styles = projector(from_pixels(pictures, device()), steps)
+            for picture, drawn in zip(pictures, draw(generator, styles), strict=True):
+                ratios.append(psnr(drawn, picture))
+                if len(pairs) < 12:
+                    pairs.append([resize(each, min(spec.resolution, 256)) for each in (picture, drawn)])
+            clean = [
+                Sample(prepare(rules, file), values, "clean", RECORDED, photos[file] if in_clips else None)
+                for file, values in zip(part, axes.values(styles.cpu().numpy()), strict=True)
+            ]
+            # Calibration adds the camera variation itself.
+            yield from degraded(
+                clean, [choices[rng.integers(len(choices))] for _ in part], (), rules.mask, rng
+            )
+
+    names, originals = [factor.name for factor in trained.factors], [file.relative_to(root) for file in files]
+    write_folder(out, names, track(samples(), "Inverting", len(files)), originals)
+    (out / "preview").mkdir()
+    contact_sheet(list(np.array(pairs).swapaxes(0, 1))).save(out / "preview" / "reconstructions.png")
+    return float(np.median(ratios))
+
+
+def _unseen(trained: Trained, folder: Path, clip_frames: int | None) -> dict[Path, str]:
+    """Without copies, and without the pictures that the generator was trained on."""
+    photos = list_photos(folder, clip_frames or trained.config.clip_frames)
+    first = {file_digest(file): file for file in reversed(list(photos))}
+    kept = {file for digest, file in first.items() if trained.ledger.get(digest) is not Role.TRAIN}
+    return {file: clip for file, clip in photos.items() if file in kept}
+
+
 def invert(
     run: Location,
     images: Location,
     out: Location,
     *,
-    steps: int = 100,
+    steps: int = _STEPS,
     corruptions: Sequence[str] = (),
     lpips: bool = False,
     seed: int = 0,
+    clip_frames: int | None = None,
 ) -> float:
     """Write a labelled folder for `calibrate --data`: one degraded view of each clean picture in `images`.
 
     preview/ shows some pictures above their reconstructions. Returns the median PSNR of all, in dB.
     """
-    if steps < 1 or seed < 0 or not Path(images).is_dir():
-        raise InputError(f"{images} must be a folder of pictures, steps 1 or more, and the seed 0 or more")
-    trained, files = open_run(run), find_images([Path(images)], recursive=True)
-    spec = trained.generator.spec
-    rules = Preprocessing(
-        width=trained.encoder.spec.size, height=trained.encoder.spec.size, mask=trained.encoder.spec.mask
-    )
-    choices = [Corruption.named(name) for name in corruptions or trained.corruptions]
-    rng, ratios, pairs = np.random.default_rng(seed), [], []
+    if steps < 1 or seed < 0:
+        raise InputError("steps must be 1 or more, and the seed 0 or more")
+    trained = open_run(run)
+    if not (photos := _unseen(trained, Path(images), clip_frames)):
+        raise InputError(f"the generator was trained on every picture in {images}: give others")
+    return _invert(trained, Path(images), photos, Path(out), steps, corruptions, lpips, seed)
 
-    def samples() -> Iterator[Sample]:
-        projector = Projector(trained.generator, Lpips() if lpips else None, seed)
-        step = min(spec.pictures_at_once, 64)
-        for start in range(0, len(files), step):
-            pictures = read_pictures(files[start : start + step], spec.resolution)
-            styles = projector(from_pixels(pictures, device()), steps)
-            truth = factor_values(trained.factors, styles.cpu().numpy())
-            views = read_pictures(files[start : start + step], rules.size)
-            for picture, drawn, view, values in zip(
-                pictures, draw(trained.generator, styles), views, truth, strict=True
-            ):
-                ratios.append(psnr(drawn, picture))
-                if len(pairs) < 12:
-                    pairs.append([resize(each, min(spec.resolution, 256)) for each in (picture, drawn)])
-                corruption = choices[rng.integers(len(choices))]
-                yield Sample(prepare(rules, *corruption(view, rng)), values, corruption.name, DATA)
 
-    names, originals = (
-        [factor.name for factor in trained.factors],
-        [file.relative_to(images) for file in files],
-    )
-    write_folder(out, names, track(samples(), "Inverting", len(files)), originals)
-    Path(out, "preview").mkdir()
-    contact_sheet(list(np.array(pairs).swapaxes(0, 1))).save(Path(out, "preview", "reconstructions.png"))
-    return float(np.median(ratios))
+def inverted_photos(
+    trained: Trained, run: Path, folder: Location | None, clip_frames: int | None, promise: Promise
+) -> Path:
+    """A labelled folder inside the run, made once from the photos in `folder` or from those held back."""
+    settings, names = trained.config.generator, [factor.name for factor in trained.factors]
+    if folder is None and settings and Role.CALIBRATE in trained.ledger.values():
+        folder = settings.images
+    if folder is None:
+        raise InputError(
+            "this generator was learnt from real pictures, and intervals calibrated on generated ones miss far more "
+            "of those: give unlabelled real pictures with --photos DIR, or promise less with --source generated"
+        )
+    photos = _unseen(trained, Path(folder), clip_frames)
+    clips = len(set(photos.values()))
+    strata = len(trained.corruptions) if promise.per_corruption else 1
+    needed = math.ceil(1.2 * strata * clips_needed(promise, names, clips < len(photos))) + 2 * LEAST_HELD_BACK
+    if clips < needed:
+        raise InputError(
+            f"{folder} has {clips} {'clips' if clips < len(photos) else 'pictures'} that the generator was not "
+            f"trained on, and this promise needs at least {needed}: add some"
+        )
+    files = list(photos)
+    chosen = np.sort(np.random.default_rng(0).permutation(len(files))[: max(_MOST_PHOTOS, 4 * needed)])
+    photos = {files[i]: photos[files[i]] for i in chosen}
+    key = repr([(file_digest(file), clip) for file, clip in photos.items()]) + str(file_digest(run / ENCODER))
+    out = run / f"inverted-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
+    if not out.exists():
+        ratio = _invert(trained, Path(folder), photos, out)
+        log.info(
+            "Inverted %d photos, at a median PSNR of %.1f dB: see %s", len(photos), ratio, out / "preview"
+        )
+    log.info("To calibrate or build this bundle again, give --data %s", out)
+    return out

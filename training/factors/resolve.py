@@ -73,12 +73,6 @@ def _scene_factors(scene: Scene, spec: GeneratorSpec) -> list[Factor]:
     ]
 
 
-def style_moments(generator: Generator) -> tuple[Tensor, Tensor]:
-    """Mean and standard deviation of each style, [D], on the generator's device. A constant one has 0 exactly."""
-    space, where = LatentSpace(generator), generator.const.device
-    return space.style_means.to(where), space.style_deviations.to(where)
-
-
 def _axis(entry: FactorConfig, space: LatentSpace) -> tuple[Tensor, Tensor]:
     """The weights that read the factor from the styles, and the move that raises it by one. [D] each."""
     spec = space.generator.spec

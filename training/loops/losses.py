@@ -1,9 +1,11 @@
-"""The encoder's losses in style space."""
+"""The encoder's losses, in standardised units."""
 
 import torch
 from torch import Tensor
 
-from ..networks.encoder import Encoder, Estimate
+from ..networks.encoder import Estimate
+
+_POINT_WEIGHT = 0.25  # beside the two pinball losses, whose slopes are mostly alpha / 2
 
 
 def pinball(quantile: Tensor, truth: Tensor, level: float) -> Tensor:
@@ -12,22 +14,31 @@ def pinball(quantile: Tensor, truth: Tensor, level: float) -> Tensor:
     return torch.maximum(level * error, (level - 1) * error)
 
 
-def style_loss(encoder: Encoder, estimate: Estimate, styles: Tensor, alpha: float, balance: bool) -> Tensor:
-    """L1 on every style that varies, and pinball on the factors, all in standard deviations.
+def _mean(losses: Tensor, weights: Tensor) -> Tensor:
+    return (losses * weights).sum() / weights.expand_as(losses).sum().clamp(min=1e-6)
 
-    `balance` reweights both, which leaves each conditional median and quantile where it is. L1's
-    gradient does not shrink with its error, so styles that are already learnt would drown faint
-    ones; and rows that hide everything have little to teach.
-    """
-    varying = encoder.deviation > 0
-    truth = (styles - encoder.mean) / encoder.deviation.where(varying, 1)  # [n, D]
-    errors = (encoder.point(estimate.features) - truth).abs() * varying
-    truth = truth[:, encoder.channels]  # [n, K]
+
+def row_weights(estimate: Estimate) -> Tensor:
+    """[n, 1]: more for rows that show much, since those that hide everything have little to teach."""
+    return (estimate.below + estimate.above).detach().mean(1, keepdim=True).rsqrt()
+
+
+def _weights(errors: Tensor, counted: Tensor, rows: Tensor | None) -> Tensor:
+    """With `rows`, also favour the columns that are not yet learnt: L1's gradient does not shrink with its
+    error, so the others would drown them. Neither weight moves a conditional median or quantile."""
+    return counted if rows is None else counted * rows * errors.detach().mean(0)
+
+
+def style_loss(guess: Tensor, truth: Tensor, varying: Tensor, rows: Tensor | None) -> Tensor:
+    """L1 on the styles [n, D] that are `varying` [D]."""
+    errors = (guess - truth).abs()
+    return _mean(errors, _weights(errors, varying, rows))
+
+
+def factor_loss(estimate: Estimate, truth: Tensor, alpha: float, rows: Tensor | None) -> Tensor:
+    """L1 on the points, and pinball on both ends. `truth` [n, K] is NaN where a label is missing."""
+    known, truth = ~truth.isnan(), truth.nan_to_num()
+    errors = (estimate.point - truth).abs()
     ends = pinball(estimate.point - estimate.below, truth, alpha / 2)
     ends = ends + pinball(estimate.point + estimate.above, truth, 1 - alpha / 2)
-    if balance:
-        rows = (estimate.below + estimate.above).detach().mean(1, keepdim=True).rsqrt()
-        faint = errors.detach().mean(0)
-        weights = rows / rows.mean() * faint / faint[varying].mean()  # [n, D]
-        errors, ends = errors * weights, ends * weights[:, encoder.channels]
-    return errors[:, varying].mean() + ends.mean()
+    return _mean(ends + _POINT_WEIGHT * errors, _weights(errors * known, known, rows))

@@ -1,4 +1,4 @@
-"""Train the quantile encoder on degraded pictures from a frozen generator."""
+"""Train the quantile encoder on degraded pictures: generated ones, labelled ones, or both."""
 
 import copy
 from collections.abc import Sequence
@@ -7,105 +7,127 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...calibration.data.corruptions import Corruption, resaved
-from ...runtime.inputs.frames import Pixels, pack
-from ...runtime.inputs.resize import resize
-from ..config import EncoderConfig
-from ..networks.encoder import STRIDE, Encoder, EncoderSpec
+from ...calibration.data.camera import resaving
+from ...calibration.data.corruptions import Corruption, degrade
+from ...calibration.data.folder import Entry
+from ...runtime.bundle.factors import Axes, Factor
+from ...runtime.bundle.manifest import Preprocessing
+from ..config import Config, EncoderConfig
+from ..factors.latent import LatentSpace
+from ..networks.encoder import Encoder, EncoderSpec, Estimate
 from ..networks.perceptual import PictureLoss
 from ..networks.pretrained import load_backbone
-from ..networks.stylegan import Generator, to_pixels
+from ..networks.stylegan import Generator
+from .batches import GeneratedBatches, LabelledBatches, TorchDice
 from .devices import compute_dtype, device
-from .losses import style_loss
+from .losses import factor_loss, row_weights, style_loss
 from .stage import Stage
 
-_POOL_BYTES = 256 << 20
 _MOMENT_SAMPLES = 8192
+_LABEL_WEIGHT = 0.6  # of the labels' loss, beside the styles'
 
 
 @torch.no_grad()
-def style_moments(generator: Generator) -> tuple[Tensor, Tensor]:
-    """Mean and standard deviation of each style, [D]. A constant style has deviation 0 exactly."""
-    z = torch.randn(_MOMENT_SAMPLES, generator.spec.z_dim, generator=torch.Generator().manual_seed(0))
-    styles = generator.styles(z.to(generator.const.device))
-    return styles.mean(0), styles.std(0).where(styles.amax(0) > styles.amin(0), 0)
-
-
-def new_encoder(generator: Generator, channels: Sequence[int], config: EncoderConfig, mask: bool) -> Encoder:
-    size = config.size or min(max(generator.spec.resolution, STRIDE), 256)
+def new_encoder(
+    rules: Preprocessing,
+    factors: Sequence[Factor],
+    config: EncoderConfig,
+    generator: Generator | None,
+    labels: np.ndarray | None = None,
+) -> Encoder:
+    """An untrained encoder that knows its targets' moments: the styles', and then those of each factor
+    that is no channel, from the generator or from the `labels` [n, K]."""
+    count = generator.spec.style_dim if generator else 0
+    others = [i for i, factor in enumerate(factors) if factor.channel is None]
+    places = [count + others.index(i) if f.channel is None else f.channel for i, f in enumerate(factors)]
+    shape = config.depth, config.widths, config.stem, config.features, rules.mask
     encoder = Encoder(
-        EncoderSpec(
-            size,
-            generator.spec.style_dim,
-            tuple(channels),
-            config.depth,
-            config.widths,
-            config.stem,
-            config.features,
-            mask,
-        )
+        EncoderSpec(rules.width, rules.height, count, tuple(places), *shape, labels is not None)
     )
-    encoder.mean, encoder.deviation = (moment.cpu() for moment in style_moments(generator))
+    if generator is not None:
+        space = LatentSpace(generator)
+        targets = space.styles(space.sample(_MOMENT_SAMPLES, np.random.default_rng(0))).cpu()
+        if labels is None:
+            values = Axes.of(factors, count).values(targets.numpy())
+            targets = torch.cat([targets, torch.from_numpy(values[:, others])], 1)
+        encoder.mean[: targets.shape[1]] = targets.mean(0)
+        encoder.deviation[: targets.shape[1]] = targets.std(0).where(targets.amax(0) > targets.amin(0), 0)
+    if labels is not None:
+        # These hold up under long tails and under ties, where a standard deviation or a MAD would not.
+        middle = np.nanmedian(labels, 0)
+        distances = np.abs(labels - middle)
+        encoder.mean[count:] = torch.from_numpy(middle)
+        encoder.deviation[count:] = torch.from_numpy(
+            2 * np.nanmedian(np.where(distances > 0, distances, np.nan), 0)
+        )
     return encoder
 
 
-class _Pool:
-    """Recent clean pictures. Drawing one costs more than a training step on it, so each is used
-    about `views` times, under different corruptions."""
-
-    def __init__(self, generator: Generator, size: int, config: EncoderConfig) -> None:
-        self.generator, self.size, self.batch = generator, size, config.batch
-        self.fresh = -(-config.batch // config.views)
-        self.capacity = config.batch
-        if config.views > 1:
-            self.capacity = max(
-                config.batch, min(_POOL_BYTES // (3 * size**2), self.fresh * config.steps // 50)
-            )
-        self.rows: list[tuple[Pixels, Tensor]] = []
-
-    @torch.no_grad()
-    def next_batch(self, rng: np.random.Generator) -> tuple[list[Pixels], Tensor]:
-        del self.rows[: self.fresh]
-        while len(self.rows) < self.capacity:
-            count = min(self.fresh, self.generator.spec.pictures_at_once)
-            z = torch.randn(count, self.generator.spec.z_dim, device=self.generator.const.device)
-            styles = self.generator.styles(z)
-            pictures = to_pixels(self.generator.synthesize(styles, compute_dtype())).contiguous().cpu()
-            self.rows += zip((resize(p, self.size) for p in pictures.numpy()), styles, strict=True)
-        chosen = [self.rows[i] for i in rng.choice(len(self.rows), self.batch, replace=False)]
-        return [picture for picture, _ in chosen], torch.stack([styles for _, styles in chosen])
-
-
 def train_encoder(
-    generator: Generator,
-    channels: Sequence[int],
-    corruptions: Sequence[Corruption],
-    config: EncoderConfig,
+    config: Config,
+    rules: Preprocessing,
+    factors: Sequence[Factor],
+    generator: Generator | None,
+    entries: Sequence[Entry],
     stage: Stage,
 ) -> Encoder:
-    encoder = new_encoder(generator, channels, config, any(c.masks for c in corruptions))
-    if config.weights and not stage.checkpoint.exists():
-        load_backbone(encoder, config.weights)
-    encoder.to(device())
-    generator = copy.deepcopy(generator).requires_grad_(False).to(device())
-    picture_loss = PictureLoss(generator, config) if config.lpips or config.identity else None
-    size = encoder.spec.size
-    pool = _Pool(generator, size, config)
-    frames = np.empty((config.batch, size, size, 3 + encoder.spec.mask), np.uint8)
+    """With labelled `entries`, a generator adds half as many rows again, which teach the styles alone."""
+    settings, corruptions = config.encoder, [Corruption.named(name) for name in config.corruptions]
+    labels = np.stack([entry.truth for entry in entries]) if entries else None
+    encoder = new_encoder(rules, factors, settings, generator, labels)
+    if settings.weights and not stage.checkpoint.exists():
+        load_backbone(encoder, settings.weights)
+    encoder.to(device(), memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
+    if entries and settings.epochs:
+        steps = min(settings.steps, max(settings.epochs * len(entries) // settings.batch, 1))
+        settings = settings.model_copy(update={"steps": steps})
+    count, dice = encoder.spec.style_dim, TorchDice()
+    labelled = LabelledBatches(entries, rules, settings.batch, config.seed) if entries else None
+    generated = picture_loss = None
+    if generator is not None:
+        generator = copy.deepcopy(generator).requires_grad_(False).to(device())
+        batch = -(-settings.batch // (2 if entries else 1))
+        generated = GeneratedBatches(generator, rules, batch, settings.views, settings.steps, stage.done)
+        picture_loss = PictureLoss(generator, settings) if settings.lpips or settings.identity else None
+    axes = Axes.of([factor for factor in factors if factor.kind == "direction"], count)
+    read, offset = (torch.from_numpy(part.copy()).to(device()) for part in (axes.read.T, axes.offset))
+    varying = encoder.deviation[:count] > 0
+
+    @torch.no_grad()
+    def frames(pictures: Tensor) -> Tensor:
+        hands = list(zip(corruptions, dice.deal(len(pictures), len(corruptions)), strict=True))
+        return degrade(pictures, hands, config.camera, dice, rules.mask, resaving(settings.resave))
+
+    def generated_loss(estimate: Estimate, styles: Tensor) -> Tensor:
+        rows = row_weights(estimate) if settings.balance and not entries else None
+        guess = encoder.point(estimate.features)[:, :count]
+        loss = style_loss(guess, encoder.standardised(styles), varying, rows)
+        if not entries:
+            targets = encoder.standardised(torch.cat([styles, styles @ read + offset], 1))
+            loss = loss + factor_loss(estimate, targets[:, encoder.channels], settings.alpha, rows)
+        return (
+            loss if picture_loss is None else loss + picture_loss(encoder.styles(estimate.features), styles)
+        )
+
+    def labelled_loss(estimate: Estimate, values: Tensor) -> Tensor:
+        rows = row_weights(estimate) if settings.balance else None
+        return _LABEL_WEIGHT * factor_loss(estimate, encoder.warped(values), settings.alpha, rows)
+
+    parts = [
+        (batches, loss)
+        for batches, loss in ((labelled, labelled_loss), (generated, generated_loss))
+        if batches
+    ]
 
     def batch_loss() -> Tensor:
-        rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
-        pictures, styles = pool.next_batch(rng)
-        for picture, frame in zip(pictures, frames, strict=True):
-            pixels, mask = corruptions[int(rng.integers(len(corruptions)))](picture, rng)
-            if mask is None and rng.random() < config.resave:
-                pixels = resaved(pixels, rng)
-            pack(pixels, mask, frame)
-        estimate = encoder(torch.from_numpy(frames).to(device()), compute_dtype())
-        loss = style_loss(encoder, estimate, styles, config.alpha, config.balance)
-        if picture_loss is not None:
-            loss = loss + picture_loss(encoder.styles(estimate.features), styles)
-        return loss
+        drawn = [batches() for batches, _ in parts]
+        estimate = encoder(torch.cat([frames(pictures) for pictures, _ in drawn]), compute_dtype())
+        pieces = zip(*(part.split([len(targets) for _, targets in drawn]) for part in estimate), strict=True)
+        losses = [
+            loss(Estimate(*piece), targets)
+            for (_, loss), piece, (_, targets) in zip(parts, pieces, drawn, strict=True)
+        ]
+        return torch.stack(losses).sum()
 
-    stage.minimise(config, encoder, batch_loss)
-    return encoder.cpu().eval()
+    stage.minimise(settings, encoder, batch_loss, labelled.refresh if labelled else None)
+    return encoder.to("cpu", memory_format=torch.contiguous_format).eval()  # pyright: ignore[reportCallIssue]

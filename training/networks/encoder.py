@@ -1,5 +1,6 @@
 """The quantile encoder: a ResNet (He et al. 2016) from a degraded frame to styles and intervals."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,16 +11,21 @@ from torch.nn import functional as F
 _BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 _HEAD_INPUTS = 512
 STRIDE = 32
+_TIES = 0.01
+"""The least spread of a label. Where many are equal it would vanish, and no lambda could widen it."""
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """`channels` are the style indices that get intervals. `mask` adds a fourth input channel.
+    """The encoder estimates `style_dim` styles, and then each factor that is no style. `channels` are
+    the factors' places among those. `mask` adds a fourth input channel, and `labels` says that the
+    factors are a user's, whose distribution may be of any shape.
 
     The `resnet` stem is the usual 7x7 convolution and pooling; `patch` is one 4x4 convolution.
     """
 
-    size: int
+    width: int
+    height: int
     style_dim: int
     channels: tuple[int, ...]
     depth: int = 18
@@ -27,6 +33,17 @@ class EncoderSpec:
     stem: str = "resnet"
     features: int = 512
     mask: bool = False
+    labels: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return max(self.style_dim, max(self.channels) + 1)
+
+    @property
+    def cells(self) -> int:
+        """Of the last feature map. The patch stem drops what is left over after whole patches."""
+        sides = (side // 4 * 4 if self.stem == "patch" else side for side in (self.width, self.height))
+        return math.prod(-(-side // STRIDE) for side in sides)
 
     @property
     def summary(self) -> int:
@@ -106,7 +123,7 @@ class Backbone(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Reads uint8 frames [n, S, S, C] as they are: the first batch norm does the normalising.
+    """Reads uint8 frames [n, H, W, C] as they are: the first batch norm does the normalising.
 
     Every head is linear in one feature vector, so serving can skip the full style vector until a
     picture is asked for. The head keeps the grid's layout, since pooling would discard position.
@@ -119,15 +136,15 @@ class Encoder(nn.Module):
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
         self.spec = spec
-        cells = (spec.size // STRIDE) ** 2
+        cells = spec.cells
         narrow = max(_HEAD_INPUTS // cells, 32)
         self.backbone = Backbone(spec)
         self.squeeze = nn.Conv2d(self.backbone.outputs, narrow, 1)
         self.hidden = nn.Linear(narrow * cells, spec.features)
-        self.point = nn.Linear(spec.features, spec.style_dim)
+        self.point = nn.Linear(spec.features, spec.outputs)
         self.spread = nn.Linear(spec.features, 2 * len(spec.channels))
-        self.register_buffer("mean", torch.zeros(spec.style_dim))
-        self.register_buffer("deviation", torch.ones(spec.style_dim))
+        self.register_buffer("mean", torch.zeros(spec.outputs))
+        self.register_buffer("deviation", torch.ones(spec.outputs))
         self.register_buffer("channels", torch.tensor(spec.channels), persistent=False)
 
     def forward(self, frames: Tensor, dtype: torch.dtype | None = None) -> Estimate:
@@ -142,9 +159,23 @@ class Encoder(nn.Module):
         features = F.leaky_relu(self.hidden(x.flatten(1)), 0.2)
         point = F.linear(features, self.point.weight[self.channels], self.point.bias[self.channels])
         # Positive distances from the point, so quantiles cannot cross.
-        below, above = self.spread(features).clamp(-8, 3).exp().chunk(2, 1)
+        spreads = self.spread(features).clamp(-8, 3).exp()
+        below, above = (spreads + _TIES if self.spec.labels else spreads).chunk(2, 1)
         return Estimate(point, below, above, features, middle.float().mean((2, 3)))
 
     def styles(self, features: Tensor) -> Tensor:
         """[n, F] -> the best guess at all styles, [n, D]."""
-        return self.point(features) * self.deviation + self.mean
+        return (self.point(features) * self.deviation + self.mean)[:, : self.spec.style_dim]
+
+    def standardised(self, targets: Tensor) -> Tensor:
+        """For the first of the targets, or all."""
+        mean, deviation = self.mean[: targets.shape[1]], self.deviation[: targets.shape[1]]
+        return (targets - mean) / deviation.where(deviation > 0, 1)
+
+    def warped(self, labels: Tensor) -> Tensor:
+        """[n, K] labels as the encoder estimates them. This draws long tails in, and keeps every quantile."""
+        return ((labels - self.mean[self.channels]) / self.deviation[self.channels]).asinh()
+
+    def unwarped(self, estimates: Tensor) -> Tensor:
+        """Points or ends in standardised units."""
+        return estimates.clamp(-30, 30).sinh() if self.spec.labels else estimates

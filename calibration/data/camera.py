@@ -1,0 +1,224 @@
+"""Camera variation: the small changes that any real camera and video pipeline makes to a scene.
+
+Each function changes every picture of a float32 batch [n, C, H, W], 0 to 255, by its own random amount.
+Lengths are given for a 128 px picture, and scale with the size.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from ...runtime.bundle.promise import CAMERA, CameraPart
+from ...runtime.errors import InputError
+from .dice import Array, Dice
+from .filters import Matrix, filtered, jpeg, ramp, recoloured, rescaled, video
+
+Change = tuple[CameraPart, float, Callable[[Array, Dice], Array]]
+"""The part that it belongs to, the share of frames that get it, and the change."""
+
+
+def camera_without(parts: Collection[CameraPart], left_out: Collection[str]) -> tuple[CameraPart, ...]:
+    names = {name.strip().lower() for name in left_out}
+    if unknown := names - {*CAMERA, "all"}:
+        raise InputError(f"{min(unknown)!r} is no part of camera variation: use all, {', '.join(CAMERA)}")
+    return tuple(part for part in parts if not names & {part, "all"})
+
+
+def _each(pictures: Array, dice: Dice, low: float, high: float) -> Array:
+    return dice.uniform(low, high, len(pictures), 1, 1, 1)
+
+
+def _places(pictures: Array, dice: Dice) -> tuple[Array, Array]:
+    """Rows [H, 1] and columns [W], in pixels from the centre."""
+    down, across = (dice.table(ramp, length) - (length - 1) / 2 for length in pictures.shape[2:])
+    return down[:, None], across
+
+
+def _shift(pictures: Array, dice: Dice) -> Array:
+    """Pitch and yaw. What comes into view repeats the edge, is black, or wraps around."""
+    xp, matrices = dice.xp, []
+    whole, border = _each(pictures, dice, 0, 1) < 0.5, _each(pictures, dice, 0, 3)
+    for length in pictures.shape[2:]:
+        shift = _each(pictures, dice, -0.04, 0.04) * length * (_each(pictures, dice, 0, 1) < 0.7)
+        pixels = dice.table(ramp, length)
+        source = pixels[:, None] + xp.where(whole, xp.round(shift), shift)
+        source = xp.where(
+            border < 1, source.clip(0, length - 1), xp.where(border < 2, source, source % length)
+        )
+        matrices.append((1 - abs(source - pixels)).clip(0, 1))
+    return filtered(pictures, *matrices)
+
+
+def _roll(pictures: Array, dice: Dice) -> Array:
+    xp, (n, channels, height, width) = dice.xp, pictures.shape
+    down, across = _places(pictures, dice)
+    angle = _each(pictures, dice, -math.radians(3), math.radians(3))
+    rows = xp.cos(angle) * down + xp.sin(angle) * across + (height - 1) / 2  # [n, 1, H, W]
+    columns = xp.cos(angle) * across - xp.sin(angle) * down + (width - 1) / 2
+    y, x = rows.clip(0, height - 1.001), columns.clip(0, width - 1.001)
+    shown = (abs(y - rows) + abs(x - columns) < 0.5) | (_each(pictures, dice, 0, 1) < 0.5)
+    nearest = _each(pictures, dice, 0, 1) < 0.3
+    below, right = (xp.where(nearest, xp.round(place % 1), place % 1) for place in (y, x))
+    planes = dice.cast(dice.table(ramp, n * channels), "int64").reshape(n, channels, 1, 1) * (height * width)
+    corner, flat = planes + (dice.cast(y, "int64") * width + dice.cast(x, "int64")), pictures.reshape(-1)
+    top, bottom = (
+        flat[start:].take(corner) * (1 - right) + flat[start + 1 :].take(corner) * right
+        for start in (0, width)
+    )
+    return (top + (bottom - top) * below) * shown
+
+
+def _smear(pictures: Array, dice: Dice, kernel: Callable[[Array, int], Array]) -> Array:
+    """`kernel` weighs each distance along an axis."""
+    matrices = []
+    for axis, length in enumerate(pictures.shape[2:]):
+        pixels = dice.table(ramp, length)
+        matrix = kernel(abs(pixels[:, None] - pixels), axis)
+        matrices.append(matrix / matrix.sum(-1)[..., None])
+    return filtered(pictures, *matrices)
+
+
+def _defocus(pictures: Array, dice: Dice) -> Array:
+    """A Gaussian blur, or the sharpening that undoes a small one."""
+    sharpen = _each(pictures, dice, 0, 1) < 0.2
+    sigma = (0.4 + 4.2 * _each(pictures, dice, 0, 1) ** 1.5) * max(pictures.shape[2:]) / 128
+    sigma = dice.xp.where(sharpen, sigma / 2, sigma)
+    # The floor keeps the tails from being subnormal numbers, which slow a CPU's products many times.
+    blurred = _smear(
+        pictures, dice, lambda distance, _: dice.xp.exp(-((distance / sigma).clip(0, 7) ** 2) / 2)
+    )
+    return blurred + (pictures - blurred) * sharpen * _each(pictures, dice, 1, 2.2)
+
+
+def _motion(pictures: Array, dice: Dice) -> Array:
+    reach = _each(pictures, dice, 0, 5.5) * max(pictures.shape[2:]) / 128
+    sideways = _each(pictures, dice, 0, 1) < 0.65
+    return _smear(
+        pictures, dice, lambda distance, axis: (1 + reach * (sideways == bool(axis)) - distance).clip(0, 1)
+    )
+
+
+def _exposure(pictures: Array, dice: Dice) -> Array:
+    """A gain, and in some frames the darker corners of a lens."""
+    down, across = _places(pictures, dice)
+    radius = (down / len(down)) ** 2 + (across / len(across)) ** 2
+    vignette = _each(pictures, dice, -1.2, 0.6).clip(0, 1)
+    return pictures * (dice.xp.exp(_each(pictures, dice, -0.4, 0.3)) * (1 - vignette * radius))
+
+
+def _gamma(pictures: Array, dice: Dice) -> Array:
+    power = dice.xp.exp(_each(pictures, dice, -0.3, 0.3))
+    return 255 * dice.xp.exp(dice.xp.log(pictures.clip(0.01, 255) / 255) * power)
+
+
+@lru_cache(maxsize=1)
+def _identity() -> Matrix:
+    return np.eye(3, dtype=np.float32)
+
+
+def _colour(pictures: Array, dice: Dice) -> Array:
+    """White balance, saturation, and crosstalk that keeps greys grey, as a wrong YUV matrix does."""
+    n, identity = len(pictures), dice.table(_identity)
+
+    def sometimes(reach: float, *shape: int) -> Array:
+        return dice.uniform(-reach, reach, n, *shape) * (dice.uniform(0, 1, n, 1, 1) < 0.6)
+
+    mixing = sometimes(0.14, 3, 3) + sometimes(0.11, 1, 1) * (1 - identity)
+    mixing = identity + mixing - identity * mixing.sum(-1)[..., None]
+    return recoloured(pictures, mixing * (1 + sometimes(0.1, 3, 1)))
+
+
+def _haze(pictures: Array, dice: Dice) -> Array:
+    """Contrast lost towards a grey, or gained: fog, flare, black level, and a video range misread."""
+    share = _each(pictures, dice, -0.2, 0.27)
+    return pictures * (1 - share) + (share * _each(pictures, dice, 80, 255) + _each(pictures, dice, -6, 6))
+
+
+def _noise(pictures: Array, dice: Dice) -> Array:
+    return pictures + dice.normal(*pictures.shape) * (28 * _each(pictures, dice, 0, 1) ** 2)
+
+
+def patch(pictures: Array, dice: Dice) -> Array:
+    """[n, 1, H, W]: a box, an ellipse or a band, as a distance that is under 1 inside it."""
+    down, across = (
+        abs(place / len(place) - _each(pictures, dice, -0.42, 0.42))
+        / (_each(pictures, dice, 0.015, 0.15) * (1 + 30 * (_each(pictures, dice, 0, 1) < 0.06)))
+        for place in _places(pictures, dice)
+    )
+    box = _each(pictures, dice, 0, 1) < 0.65
+    return dice.xp.where(box, dice.xp.maximum(down, across), dice.xp.sqrt(down**2 + across**2))
+
+
+def _occluder(pictures: Array, dice: Dice) -> Array:
+    """Something in the way, with no mask to say so. Some have soft edges, like a smudge."""
+    softness = _each(pictures, dice, -1.5, 0.8).clip(0.001, 1)
+    cover = ((1 - patch(pictures, dice)) / softness + 0.5).clip(0, 1)
+    colour = _each(pictures, dice, -130, 280).clip(0, 255) * dice.uniform(
+        0.6, 1.2, len(pictures), 3, 1, 1
+    ).clip(0, 1)
+    return pictures + (colour - pictures) * cover
+
+
+def _quantised(pictures: Array, dice: Dice) -> Array:
+    """Fewer bits, or a palette, whose cells lie along any axes of colour. Some are dithered."""
+    xp, n, identity = dice.xp, len(pictures), dice.table(_identity)
+    step = 3 + 40 * _each(pictures, dice, 0, 1) ** 2
+    # I + S with S strictly triangular has the exact inverse I - S + S @ S.
+    slant = xp.triu(dice.uniform(-1, 1, n, 3, 3), 1) * (dice.uniform(0, 1, n, 1, 1) < 0.6)
+    origin = dice.uniform(0, 1, n, 3, 1, 1)
+    dither = dice.uniform(-0.5, 0.5, n, 1, *pictures.shape[2:]) * (_each(pictures, dice, 0, 1) < 0.25)
+    cells = xp.round(recoloured(pictures, (identity + slant) / step[:, 0]) + (origin + dither)) - origin
+    return recoloured(cells, (identity - slant + slant @ slant) * step[:, 0])
+
+
+GEOMETRY: Sequence[Change] = (
+    ("pose", 0.25, _shift),
+    ("pose", 0.12, _roll),
+    ("blur", 0.15, _defocus),
+    ("blur", 0.08, _motion),
+    ("resampling", 0.07, lambda pictures, dice: rescaled(pictures, 2, dice, any_kernel=True)),
+    ("resampling", 0.05, lambda pictures, dice: rescaled(pictures, 1.35, dice, any_kernel=True)),
+)
+"""These move a frame's mask along with its pixels."""
+
+SENSOR: Sequence[Change] = (
+    ("occluders", 0.14, _occluder),
+    ("haze", 0.25, _haze),
+    ("exposure", 0.3, _exposure),
+    ("colour", 0.3, _colour),
+    ("noise", 0.15, _noise),
+    ("gamma", 0.2, _gamma),
+)
+
+STORAGE: Sequence[Change] = (
+    ("compression", 0.12, lambda pictures, dice: jpeg(pictures, _each(pictures, dice, 20, 96), dice)),
+    ("compression", 0.08, lambda pictures, dice: video(pictures, 4, dice)),
+    ("compression", 0.08, lambda pictures, dice: video(pictures, 8, dice)),
+    ("quantisation", 0.12, _quantised),
+)
+"""These follow the corruption."""
+
+MASKED_SHARE = 0.1
+"""Of frames that get an occluder with a mask, if the encoder reads one."""
+
+
+def resaving(share: float) -> list[Change]:
+    """What a share of pictures suffer on being saved: enlarging, a good JPEG, or both."""
+    changes: list[Change] = [
+        ("resampling", share * 2 / 3, lambda pictures, dice: rescaled(pictures, 0.6, dice, any_kernel=True)),
+        (
+            "compression",
+            share * 2 / 3,
+            lambda pictures, dice: jpeg(pictures, _each(pictures, dice, 75, 96), dice),
+        ),
+    ]
+    return changes if share else []
+
+
+def vary(pictures: Array, changes: Sequence[Change], parts: Collection[str], dice: Dice) -> None:
+    """Apply each change to its own share of the pictures, in place."""
+    for part, share, change in changes:
+        if part in parts and len(rows := dice.some(len(pictures), share)):
+            pictures[rows] = change(pictures[rows], dice)

@@ -1,0 +1,131 @@
+"""A training run's folder: its configuration, its record of pictures, and its finished networks."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict, ValidationError
+
+from ..calibration.data.split import Ledger, decode_ledger
+from ..runtime.bundle.atomic import write_file
+from ..runtime.bundle.factors import Factor
+from ..runtime.bundle.folder import Location
+from ..runtime.bundle.manifest import Preprocessing
+from ..runtime.bundle.migration import encoder_from_1, factor_from_1
+from ..runtime.bundle.schema import Record
+from ..runtime.errors import CheckpointError
+from .checkpoints.generators import load_generator
+from .checkpoints.weights import METADATA, read_weights, spec_from
+from .config import Config
+from .networks.encoder import Encoder, EncoderSpec
+from .networks.stylegan import Generator
+
+RUN, LEDGER, GENERATOR, ENCODER = "run.json", "ledger.npz", "generator.safetensors", "encoder.safetensors"
+FORMAT = 2
+
+
+class _RunFile(Record):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    format: Literal[2] = FORMAT
+    config: Config
+
+
+def preprocessing(config: Config, width: int, height: int) -> Preprocessing:
+    """Labelled frames are stretched by default, since any part of one may bear on its label."""
+    mask = any(name.startswith(("mask", "speckle")) for name in config.corruptions)
+    fit = config.encoder.fit or ("stretch" if config.data else "crop")
+    return Preprocessing(width=width, height=height, mask=mask, fit=fit)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Everything that export needs. The `ledger` says which real pictures were trained on, or set aside."""
+
+    generator: Generator | None
+    encoder: Encoder
+    factors: tuple[Factor, ...]
+    config: Config
+    description: str
+    ledger: Ledger = field(default_factory=dict)
+
+    @property
+    def rules(self) -> Preprocessing:
+        return preprocessing(self.config, self.encoder.spec.width, self.encoder.spec.height)
+
+    @property
+    def corruptions(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.config.corruptions))
+
+
+def save_config(folder: Path, config: Config) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_file(folder / RUN, _RunFile(config=config).model_dump_json(indent=1).encode())
+
+
+def saved_config(folder: Path) -> Config:
+    try:
+        content = json.loads((folder / RUN).read_bytes())
+        if content["format"] > FORMAT:
+            raise CheckpointError(
+                f"{folder} has format {content['format']}, newer than {FORMAT}: upgrade semint"
+            )
+        if content["format"] == 1:  # which had no camera variation
+            content = {"config": content["config"] | {"camera_without": ["all"]}}
+        return _RunFile.model_validate(content).config
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise CheckpointError(
+            f"{folder} is not a training run ({RUN}: {error.strerror}): make one with `semint train`"
+        ) from error
+    except (ValidationError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{folder / RUN} is damaged: restore it, or train again") from error
+
+
+def saved_ledger(folder: Path) -> Ledger:
+    return decode_ledger((folder / LEDGER).read_bytes()) if (folder / LEDGER).exists() else {}
+
+
+def _description(config: Config) -> str:
+    generator = config.generator
+    drawn = ""
+    if generator and generator.scene:
+        drawn = f"Synthetic {generator.scene} scenes only. "
+        drawn += "The generator is fitted to a renderer, not adversarially trained."
+    elif generator and generator.images:
+        drawn = f"A StyleGAN2 trained adversarially on the folder {Path(generator.images).name}."
+    elif generator:
+        drawn = f"A StyleGAN2 read from {Path(generator.checkpoint or '').name}."
+    return (
+        f"Trained on the labelled folder {Path(config.data.folder).name}. {drawn}".strip()
+        if config.data
+        else drawn
+    )
+
+
+def open_run(run: Location) -> Trained:
+    """The networks of a finished run."""
+    folder = Path(run)
+    config = saved_config(folder)
+    if not (folder / ENCODER).exists():
+        raise CheckpointError(f"{folder} has no trained encoder yet: finish it with `semint train`")
+    if config.data and not (folder / LEDGER).exists():
+        raise CheckpointError(f"{folder} has lost {LEDGER}, which says what it trained on: restore it")
+    state = read_weights(folder / ENCODER)
+    try:
+        described = state.pop(METADATA)
+        spec, factors = described["spec"], described["factors"]
+        if "size" in spec:  # format 1, whose run.json may since have been rewritten
+            spec, factors = encoder_from_1(spec), map(factor_from_1, factors)
+        encoder = Encoder(spec_from(EncoderSpec, spec))
+        encoder.load_state_dict(state)
+        factors = tuple(map(Factor.model_validate, factors))
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{folder / ENCODER} is not a semint encoder: delete it and run `semint train` again"
+        ) from error
+    generator = load_generator(folder) if config.generator else None
+    encoder = encoder.eval().requires_grad_(False)
+    return Trained(generator, encoder, factors, config, _description(config), saved_ledger(folder))
