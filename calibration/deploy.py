@@ -39,43 +39,41 @@ def wanted_plans(bundle: Bundle, encoders: Sequence[Engine]) -> dict[str, list[P
     return plans
 
 
+def with_plan(bundle: Bundle, graph: str, profiles: Sequence[Profile]) -> Bundle:
+    """The bundle with one more plan, staged: its manifest on disk is unchanged."""
+    from ..runtime.backends.gpu import cudart, plans
+
+    plan = plans.build_plan(graph, plans.read_graph(bundle, graph), profiles)
+    if not bundle.manifest.plans:
+        plans.check_loadable(plan)
+    record = Plan(
+        file=content_name(graph.removesuffix(".onnx"), plan, ".plan"),
+        graph=graph,
+        graph_sha256=plans.graph_hash(bundle, graph),
+        tensorrt=plans.version(),
+        gpu=cudart.gpu_name(),
+        profiles=tuple(profiles),
+        flags=plans.FLAGS,
+    )
+    return bundle.staged({record.file: plan}, plans=(*bundle.manifest.plans, record))
+
+
 def _with_plans(bundle: Bundle, engines: Sequence[Engine], optional: bool) -> tuple[Bundle, list[Engine]]:
-    """The bundle with plans, staged, and the engines that have one.
+    """The bundle with all its plans, and the engines that have one.
 
     If they are `optional`, an encoder of low precision that this TensorRT cannot build is left out.
     """
-    from ..runtime.backends.gpu import cudart, plans
-
     wanted, kept = wanted_plans(bundle, engines), list(engines)
     spare = {engine.file("encoder"): engine for engine in engines if optional and engine != _EXACT}
-    files, records = {}, []
     for graph, profiles in track(wanted.items(), "Building plans", len(wanted)):
         try:
-            plan = plans.build_plan(graph, plans.read_graph(bundle, graph), profiles)
+            bundle = with_plan(bundle, graph, profiles)
         except EngineError as error:
             if graph not in spare:
                 raise
-            log.warning(
-                "Going on without %s, which %s cannot build (%s)", spare[graph], plans.version(), error
-            )
+            log.warning("Going on without %s, since %s", spare[graph], error)
             kept.remove(spare[graph])
-            continue
-        if not records:
-            plans.check_loadable(plan)
-        name = content_name(graph.removesuffix(".onnx"), plan, ".plan")
-        files[name] = plan
-        records.append(
-            Plan(
-                file=name,
-                graph=graph,
-                graph_sha256=plans.graph_hash(bundle, graph),
-                tensorrt=plans.version(),
-                gpu=cudart.gpu_name(),
-                profiles=tuple(profiles),
-                flags=plans.FLAGS,
-            )
-        )
-    return bundle.staged(files, plans=tuple(records)), kept
+    return bundle, kept
 
 
 def build(
