@@ -71,7 +71,6 @@ def fit_detector(summaries: Floats, references: Sequence[tuple[Floats, ArrayLike
     for independent rows. A clip counts once, whatever its length.
     """
     unranked = _whitened(summaries)
-    references = [pair if isinstance(pair, tuple) else (pair, None) for pair in references]
     stored = [
         reference_scores(np.array([unranked.score(row) for row in rows]), clips) for rows, clips in references
     ]

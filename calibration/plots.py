@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 from numpy.typing import ArrayLike
 
 from ..runtime.errors import CalibrationError
@@ -13,6 +12,10 @@ from .risk.result import Calibration
 from .scoring.scores import Score
 
 BEFORE, AFTER = "#b9bcc4", "#266ed6"
+
+
+def _percent(share: float, _place: int) -> str:
+    return f"{100 * share:.4g}%"
 
 
 def chart(width: float = 5.6, height: float = 3.2) -> tuple[Figure, Axes]:
@@ -23,14 +26,22 @@ def chart(width: float = 5.6, height: float = 3.2) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def risk_histogram(splits: Sequence[Score], alpha: float) -> Figure:
+def risk_histogram(scores: Sequence[Score], alpha: float, split: bool = True) -> Figure:
+    """`scores` are of held-out halves, or of resamples if not `split`."""
     figure, axes = chart()
-    before, after = [split.risk_before for split in splits], [split.risk for split in splits]
-    bins = np.histogram_bin_edges([*before, *after, alpha], 40).tolist()
-    axes.hist(before, bins, color=BEFORE, label="before calibration")
+    before, after = [found.risk_before for found in scores], [found.risk for found in scores]
+    # Beside an uncalibrated risk many times larger, a small alpha and its risks would share one bin.
+    fits = np.mean(before) < 5 * max(alpha, *after)
+    bins = np.histogram_bin_edges([*after, alpha, *(before if fits else [0])], 40).tolist()
+    label = "before calibration" if fits else f"before: {100 * np.mean(before):.3g}%, off the scale"
+    axes.hist(before, bins, color=BEFORE, label=label)
     axes.hist(after, bins, color=AFTER, alpha=0.8, label="after")
     axes.axvline(alpha, color="black", linestyle="--", label="alpha")
-    axes.set(xlabel="risk on the held-out half", ylabel="splits")
+    axes.xaxis.set_major_formatter(_percent)
+    axes.locator_params("x", nbins=6)
+    axes.set(
+        xlabel="risk on the held-out half" if split else "risk", ylabel="splits" if split else "resamples"
+    )
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 
@@ -43,8 +54,8 @@ def width_bars(scores: Mapping[str, Score]) -> Figure:
     )
     axes.bar(places + 0.2, [s.width for s in scores.values()], 0.4, color=AFTER, label="after")
     axes.set_xticks(places, list(scores), rotation=35, ha="right", parse_math=False)
-    axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
-    axes.set(ylabel="mean width, of each factor's range")
+    axes.yaxis.set_major_formatter(_percent)
+    axes.set(ylabel="mean width, share of range")
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return figure
 
