@@ -47,11 +47,8 @@ def print_calibrations(bundle: "Bundle") -> None:
     rows = []
     for entry in bundle.manifest.calibrations:
         engine = Engine(entry.backend, entry.precision)
-        lam = (
-            f"{min(entry.lam):.3g} to {max(entry.lam):.3g}"
-            if isinstance(entry.lam, tuple)
-            else f"{entry.lam:.4g}"
-        )
+        lams = entry.lam if isinstance(entry.lam, tuple) else (entry.lam,)
+        lam = f"{min(lams):.3g} to {max(lams):.3g}" if len(lams) > 1 else f"{max(lams):.4g}"
         note = " (too wide for auto)" * too_wide(bundle.manifest, engine)
         rows.append(
             (

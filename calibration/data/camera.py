@@ -144,7 +144,10 @@ def patch(pictures: Array, dice: Dice) -> Array:
     """[n, 1, H, W]: a box, an ellipse or a band, as a distance that is under 1 inside it."""
     down, across = (
         abs(place / len(place) - _each(pictures, dice, -0.42, 0.42))
-        / (_each(pictures, dice, 0.015, 0.15) * (1 + 30 * (_each(pictures, dice, 0, 1) < 0.06)))
+        / (
+            _each(pictures, dice, 0.015, 0.15)
+            * (1 + 30 * dice.cast(_each(pictures, dice, 0, 1) < 0.06, "float32"))
+        )
         for place in _places(pictures, dice)
     )
     box = _each(pictures, dice, 0, 1) < 0.65

@@ -86,8 +86,9 @@ class GeneratedBatches:
     @torch.no_grad()
     def _draw(self, count: int) -> tuple[Tensor, Tensor]:
         generator, parts = self._generator, []
+        at_once = generator.spec.pictures_at_once  # a GPU takes many more, and a CPU's cache fewer
         styles = generator.styles(torch.randn(count, generator.spec.z_dim, device=device()))
-        for part in styles.split(generator.spec.pictures_at_once * (16 if styles.is_cuda else 1)):
+        for part in styles.split(16 * at_once if styles.is_cuda else -(-at_once // 4)):
             pictures = (generator.synthesize(part, compute_dtype()) * 127.5 + 127.5).clamp(0, 255)
             pictures = pictures[(..., *self._box)]
             if any(matrix.shape[0] != matrix.shape[1] for matrix in self._resizers):
