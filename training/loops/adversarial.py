@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...runtime.errors import InputError
-from ...runtime.inputs.images import find_images
 from ..networks.discriminator import Discriminator
 from ..networks.kernels import FUSABLE, PLAIN, TWICE
 from ..networks.stylegan import Generator, GeneratorSpec
@@ -132,18 +131,15 @@ class _Game(nn.Module):
         return total
 
 
-def train_adversarially(files: Sequence[Path] | Path, config: GeneratorConfig, stage: Stage) -> Generator:
+def train_adversarially(files: Sequence[Path], config: GeneratorConfig, stage: Stage) -> Generator:
     """Returns the running average of the generator's weights. The pictures are all held on the device."""
     spec = GeneratorSpec(config.channels, config.latent, config.latent, config.mapping_layers)
-    if isinstance(files, Path):
-        if not files.is_dir():
-            raise InputError(f"generator.images is {files}, which is not a folder")
-        files = find_images([files], recursive=True)
     if len(files) * 3 * spec.resolution**2 > MAX_DATA_BYTES:
         raise InputError(
             f"{len(files):,} pictures at {spec.resolution} px are over the limit of {MAX_DATA_BYTES >> 30} GB"
         )
-    game = _Game(spec, torch.from_numpy(read_pictures(files, spec.resolution)), config, stage.done)
+    pictures = torch.from_numpy(read_pictures(files, spec.resolution, config.fit))
+    game = _Game(spec, pictures, config, stage.done)
     optimizers = [game.drawing.optimizer, game.judging.optimizer]
     stage.run(config, game, optimizers, game.step, [(_REGULARISE_EVERY, game.regularise)])
     return game.average.cpu()
