@@ -13,11 +13,12 @@ import numpy as np
 
 from ..calibration.data.generated import generate
 from ..calibration.data.samples import Purpose, Sample
-from ..calibration.scoring.observe import observe
-from ..calibration.scoring.scores import score
+from ..calibration.scoring.evaluation import evaluate_model
+from ..calibration.scoring.observe import observe_model
+from ..calibration.scoring.scores import Score, score
 from ..runtime.backends.engines import matching
 from ..runtime.bundle.folder import Location
-from ..runtime.bundle.graphs import run_one
+from ..runtime.bundle.graphs import generator_sizes, run_one
 from ..runtime.drawing.painter import Painter
 from ..runtime.encoders import open_encoder
 from ..runtime.errors import CalibrationError, EngineError, InputError
@@ -54,21 +55,30 @@ def predicting(model: Model, samples: Sequence[Sample]) -> Call:
     return lambda i: model.predict(images[i % len(images)])
 
 
-def _quality(models: Sequence[Model], n: int | None) -> list[dict[str, Any]]:
-    """Risk and width on fresh samples. Only `evaluate`, given pictures, can score labels."""
-    bundle, found = models[0].bundle, []
-    if bundle.manifest.labelled or bundle.manifest.generator is None:
-        return [{"rows": 0, "risk": None, "error": None, "width": None} for _ in models]
-    n = min(max((1 << 25) // bundle.manifest.generator.resolution**2, 16), 1000) if n is None else n
-    samples = list(track(generate(bundle, n, 0, Purpose.EVALUATION, engine=models[0].engine), "Sampling", n))
-    for model in models:
-        with closing(model.engine.open(model.bundle, "encoder", model.threads)) as runner:
-            (rows,) = observe(model.bundle.manifest, [runner], samples)
-        calibrated = Calibrated(model.bundle, model.calibration)
-        rows = rows[rows.in_domain(calibrated.detector)]
-        scored = vars(score(model.bundle.manifest, rows, calibrated.widen)) if len(rows) else {}
-        found.append({"rows": len(rows)} | {name: scored.get(name) for name in ("risk", "error", "width")})
-    return found
+def _quality(models: Sequence[Model], data: Location | None, n: int | None) -> list[dict[str, Any]]:
+    """Each model's risk and width: on labelled pictures, or else on the same fresh samples, if any can be drawn."""
+    bundle, manifest = models[0].bundle, models[0].bundle.manifest
+    scores: list[Score | None] = [None] * len(models)
+    if data is not None:
+        evaluations = [evaluate_model(model, data) for model in models]
+        if not evaluations[0].held_out:
+            raise CalibrationError(
+                f"the bundle has seen every row of {data}, so its risk there shows nothing"
+            )
+        scores = [evaluation.overall for evaluation in evaluations]
+    elif not manifest.labelled:
+        n = min(max((1 << 25) // generator_sizes(manifest).resolution ** 2, 16), 1000) if n is None else n
+        samples = list(
+            track(generate(bundle, n, 0, Purpose.EVALUATION, engine=models[0].engine), "Sampling", n)
+        )
+        for i, model in enumerate(models):
+            rows, calibrated = observe_model(model, samples), Calibrated(bundle, model.calibration)
+            scores[i] = score(manifest, rows[rows.in_domain(calibrated.detector)], calibrated.widen)
+    return [
+        {"rows": found.n if found else 0}
+        | {name: getattr(found, name, None) for name in ("risk", "error", "width")}
+        for found in scores
+    ]
 
 
 def _stages(model: Model, work: Workload, stack: ExitStack) -> dict[str, Call]:
@@ -154,12 +164,14 @@ def bench(
     frame: tuple[int, int] | None = None,
     layout: Layout = "rgb",
     boxes: int = 0,
+    data: Location | None = None,
 ) -> dict[str, Any]:
     """Measure every matching engine that loads here, and return plain values, ready for JSON.
 
     Each line gets about `seconds`. Calls take a `frame` (width, height) in `layout`, by default of the
-    encoder's size, whole or as so many `boxes`. Risk and width are from `n` fresh samples: by default
-    1,000, or fewer for a large generator. `baselines` adds those of OpenCV and PyTorch that are installed.
+    encoder's size, whole or as so many `boxes`. Risk and width are from the labelled folder `data`, or
+    else from `n` fresh samples: by default 1,000, or fewer for a large generator. `baselines` adds stock
+    engines, and OpenCV and PyTorch where they are installed.
     """
     if not 0 < seconds < math.inf or (fps is not None and not fps > 0):
         raise InputError("seconds and fps must be above 0")
@@ -168,13 +180,14 @@ def bench(
         models = _models(bundle, backend, precision, threads, stack, skipped)
         default, opened = models[0], models[0].bundle
         work, draws = Workload.of(opened, frame, layout, boxes), opened.manifest.generator is not None
+        qualities = _quality(models, data, n)
         encoders = {str(model.engine): work.on(model) for model in models}
         pictures = _pictures(models, stack) if draws else {}
         if baselines:
             encoders |= interval_baselines(default, work, skipped)
             pictures |= picture_baselines(default, skipped) if draws else {}
         intervals = _plain(interleave(encoders, seconds, fps, "Timing intervals"))
-        for model, quality in zip(models, _quality(models, n), strict=True):
+        for model, quality in zip(models, qualities, strict=True):
             intervals[str(model.engine)] |= (
                 quality | _cold_start(model) | {"version": model.engine.describe()}
             )

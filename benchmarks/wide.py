@@ -2,7 +2,7 @@
 
     python -m semint.benchmarks.wide [RUN]
 
-With a training run's folder, it also times export, inversion and training.
+With a generator run's folder, it also times the jobs that need PyTorch: export, inversion, training and wrap.
 """
 
 import io
@@ -13,6 +13,7 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,11 @@ from ..calibration import krcps, rcps
 from ..calibration.data.generated import generate
 from ..calibration.data.samples import Purpose
 from ..runtime import load
-from .timing import interleave
+from ..runtime.bundle.folder import Bundle
+from ..runtime.inputs.frames import Pixels
+from ..runtime.inputs.video import video_writer
+from .timing import Call, interleave
+from .workload import Workload
 
 Line = tuple[str, str, float]
 """The job, its size, and milliseconds."""
@@ -39,28 +44,36 @@ def _command(*arguments: object) -> float:
     return _once(lambda: subprocess.run(command, check=True, capture_output=True))
 
 
+def _jpeg(scene: Pixels, size: tuple[int, int]) -> bytes:
+    """With a sensor's noise, so that it has a photo's size."""
+    noise, file = np.random.default_rng(0).integers(0, 12, (*size[::-1], 3), np.uint8), io.BytesIO()
+    pixels = np.asarray(Image.fromarray(scene).resize(size)) // 8 * 7 + noise
+    Image.fromarray(pixels).save(file, "JPEG", quality=90)
+    return file.getvalue()
+
+
 def _serving() -> Iterator[Line]:
-    with load("road") as model:
+    with load("road").warm() as model:
         scenes = [sample.pixels for sample in generate(model.bundle, 100, 0, Purpose.SAMPLE, ["clean"])]
-        calls: dict[tuple[str, str], Callable[[], object]] = {}
+        calls: dict[tuple[str, str], Call] = {}
+
+        def add(job: str, size: object, call: Callable[..., object], *arguments: object) -> None:
+            calls[job, str(size)] = lambda i: call(*arguments)
+
         for size in ((608, 342), (1920, 1080)):
-            frame = np.asarray(Image.fromarray(scenes[0]).resize(size))
-            planar = np.concatenate([frame[..., 0], frame[::2, :, 1]])
-            calls["predict, RGB array", str(size)] = partial(model.predict, frame)
-            calls["predict, BGR array", str(size)] = partial(model.predict, frame, layout="bgr")
-            calls["predict, NV12 array", str(size)] = partial(model.predict, planar, layout="nv12")
+            for layout in ("rgb", "nv12", "yuyv"):
+                calls[f"predict, {layout}", str(size)] = Workload.of(model.bundle, size, layout).on(model)
+            frame = Workload.of(model.bundle, size).image(0)
+            add("predict, with a mask", size, model.predict, frame, np.tri(*size[::-1], dtype=bool))
+            add("predict, PIL image", size, model.predict, Image.fromarray(frame))
         for size in ((1280, 960), (4032, 3024)):
-            noise = np.random.default_rng(0).integers(0, 12, (*size[::-1], 3), np.uint8)
-            file = io.BytesIO()
-            Image.fromarray(np.asarray(Image.fromarray(scenes[0]).resize(size)) // 8 * 7 + noise).save(
-                file, "JPEG", quality=90
-            )
-            calls["predict, JPEG", f"{size}, {file.tell() / 1e6:.1f} MB"] = partial(
-                model.predict, file.getvalue()
-            )
-        for copies in (1, 10):
-            calls["predict_batch", str(100 * copies)] = partial(model.predict_batch, scenes * copies)
-        timings = interleave({str(key): lambda i, call=call: call() for key, call in calls.items()}, 0.5)
+            add("predict, JPEG", size, model.predict, _jpeg(scenes[0], size))
+        for scale in (1, 10):
+            boxes = Workload.of(model.bundle, (1920, 1080), boxes=8 * scale)
+            calls["predict_regions, 1080p", f"{8 * scale} boxes"] = boxes.on(model)
+            add("predict_batch", 100 * scale, model.predict_batch, scenes * scale)
+            add("stream", 100 * scale, lambda frames: list(model.stream(frames)), scenes * scale)
+        timings = interleave({str(key): call for key, call in calls.items()}, 0.4)
         yield from sorted(((*key, timings[str(key)].p50) for key in calls), key=lambda line: line[0])
 
 
@@ -80,15 +93,52 @@ def _arrays() -> Iterator[Line]:
 
 
 def _commands(folder: Path) -> Iterator[Line]:
-    for n in (1000, 10_000):
-        data = folder / f"sample{n}"
-        yield "semint sample", str(n), _command("sample", "road", "-n", n, "--out", data)
-        yield "semint predict --json", f"{n} files", _command("predict", "road", data, "--json")
+    scene = np.asarray(Image.fromarray(Bundle.open("road").probes()[0, ..., :3]).resize((1280, 720)))
+    for scale, frame in ((1, "608x342"), (10, "1920x1080")):
+        n, data, video = 500 * scale, folder / f"sample{scale}", folder / f"drive{scale}.mp4"
         yield (
-            "semint calibrate, 5 engines",
+            "semint sample",
             str(n),
-            _command("calibrate", "road", "-n", n, "--out", folder / f"bundle{n}"),
+            _command("sample", "road", "-n", n, "--corruption", "clean", "--out", data),
         )
+        yield "semint predict --json", f"{n} files", _command("predict", "road", data, "--json")
+        calibrating = "calibrate", "road", "-n", n, "--out", folder / f"bundle{scale}"
+        yield "semint calibrate, CPU engines", str(n), _command(*calibrating)
+        with video_writer(video) as add:
+            for i in range(60 * scale):
+                add(i / 30, np.roll(scene, 4 * i, 1))
+        yield (
+            "semint predict, 720p video",
+            f"{60 * scale} frames",
+            _command("predict", "road", video, "--json"),
+        )
+        freezing = "freeze", "road", "--frame", frame, "--out", folder / f"frozen{scale}.onnx"
+        yield "semint freeze", frame, _command(*freezing)
+
+
+def _foreign_model(file: Path) -> None:
+    """A small convolutional network with one output, as a user would export it."""
+    import torch
+    from torch import nn
+
+    from ..export.quiet import quiet
+
+    stages = [(nn.Conv2d(*widths, 3, 2, 1), nn.ReLU()) for widths in ((3, 16), (16, 32), (32, 64), (64, 64))]
+    network = nn.Sequential(*chain(*stages), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 1))
+    with quiet():
+        torch.onnx.export(network.eval(), (torch.rand(1, 3, 128, 128),), file, verbose=False)
+
+
+def _labelled(folder: Path) -> Iterator[Line]:
+    """On the folders that `_commands` wrote. A few steps leave what grows with the folder: reading it."""
+    _foreign_model(folder / "foreign.onnx")
+    for scale in (1, 10):
+        data, run, rows = folder / f"sample{scale}", folder / f"labelled{scale}", f"{500 * scale} rows"
+        training = "train", data, "--factor", "offset", "--set", "encoder.steps=10", "--out", run
+        yield "semint train DIR, 10 steps", rows, _command(*training)
+        yield "semint export, labelled", rows, _command("export", run, "--out", folder / f"served{scale}")
+        wrapping = "wrap", folder / "foreign.onnx", "--data", data, "--factor", "offset", "--pixels", "0-1"
+        yield "semint wrap", rows, _command(*wrapping, "--out", folder / f"wrapped{scale}")
 
 
 def _training(run: Path, folder: Path) -> Iterator[Line]:
@@ -125,11 +175,12 @@ def _training(run: Path, folder: Path) -> Iterator[Line]:
 
 
 def main(run: str | None = None) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        parts = [_serving(), _arrays(), _commands(Path(folder))]
-        for part in parts if run is None else [*parts, _training(Path(run), Path(folder))]:
-            for job, size, milliseconds in part:
-                print(f"{job:30} {size:34} {milliseconds:10.2f} ms", flush=True)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        parts = [_serving(), _arrays(), _commands(folder)]
+        parts += [] if run is None else [_labelled(folder), _training(Path(run), folder)]
+        for job, size, milliseconds in chain(*parts):
+            print(f"{job:30} {size:34} {milliseconds:10.2f} ms", flush=True)
 
 
 if __name__ == "__main__":

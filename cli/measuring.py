@@ -56,6 +56,8 @@ def _print_bench(report: dict[str, Any]) -> None:
         if "risk" in t
     ]
     print_table(("engine", "risk", "width", "import ms", "load ms", "first call ms", "peak MB"), rows)
+    if not report["intervals"][report["default"]]["rows"]:
+        print("Risk and width need labelled pictures: give --data DIR.\n")
     if report["pictures"]:
         _print_timings("one picture", report["pictures"])
     _print_timings(f"stages on {report['default']}", report["stages"], compare=False)
@@ -91,6 +93,7 @@ def bench(
         Path | None, Option(metavar="FILE", help="Also write a PNG chart. Needs the report extra.")
     ] = None,
     n: Annotated[int | None, Option("-n", "--rows", min=1, help="Samples for risk and width.")] = None,
+    data: options.Data = None,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
     threads: options.Threads = None,
@@ -113,6 +116,7 @@ def bench(
         frame=frame_size(frame),
         layout=cast(Any, layout),
         boxes=boxes,
+        data=data,
     )
     (print_json if as_json else _print_bench)(report)
     if latency_chart and plot:

@@ -12,6 +12,7 @@ from .bundle.folder import Bundle
 from .bundle.graphs import BATCH, BATCHES, Runner
 from .errors import CalibrationError, EngineWarning, SemintError
 from .guarantee.calibrated import Calibrated
+from .inputs.batches import Pair
 from .inputs.device_frames import FrameRunner
 from .inputs.frames import Pixels, Region
 from .inputs.images import ImageLike
@@ -116,7 +117,21 @@ class Encoders:
         with self._turns:
             runner, calibrated = self._best(len(regions))
             outputs, frames = cast(FrameRunner, runner).run_frame(image, mask, layout, regions, stream)
-        return calibrated.results(outputs, [None] * len(outputs) if frames is None else list(frames))
+        return calibrated.results(outputs, frames)
+
+    def many_on_gpu(self, pairs: Sequence[Pair], layout: Layout, region: Region | None) -> list[Result]:
+        """For frames in GPU memory, with their masks."""
+        results: list[Result] = []
+        while waiting := pairs[len(results) : len(results) + BATCH]:
+            with self._turns:
+                runner, calibrated = self._best(len(waiting))
+                gpu, (image, mask) = cast(FrameRunner, runner), waiting[0]
+                if len(runner.input) == 1:
+                    outputs, frames = gpu.run_frame(image, mask, layout, [region])
+                else:
+                    outputs, frames = gpu.run_frames(waiting, layout, region)
+            results += calibrated.results(outputs, frames)
+        return results
 
     def warm(self, batches: bool, shapes: Sequence[tuple[int, ...]], layout: Layout) -> None:
         with self._turns:

@@ -130,19 +130,23 @@ class Model:
         """`predict` for each of `images`, an iterable or an array [n, H, W, 3], at higher throughput."""
         if is_stack(self._rules, images) and masks is None and region is None and layout == "rgb":
             return self._encoders.many(unstacked(self._rules, np.asarray(images)))
-        # An iterable of the user's own may call this model, so it is read between the engine's turns.
-        inert = all(isinstance(each, list | tuple | np.ndarray | None) for each in (images, masks))
+        # An iterable of the user's own may reuse its buffer, or call this model while the engine is busy.
+        inert = all(
+            isinstance(each, list | tuple | None) or hasattr(each, "shape") for each in (images, masks)
+        )
         results: list[Result] = []
         for on_device, pairs in groupby(paired(images, masks, layout), lambda pair: is_on_device(pair[0])):
-            if on_device:
-                results += [self.predict(*pair, layout=layout, region=region) for pair in pairs]
-                message = (
-                    "GPU frames run one at a time. Only the boxes of `predict_regions` are batched there"
-                )
-                warnings.warn(message, EngineWarning, stacklevel=2)
-            else:
+            if not on_device:
                 frames = prepare_each(self._rules, pairs, layout, region, self.threads)
                 results += self._encoders.many(frames if inert else list(frames))
+            elif inert and self.engine.on_gpu:
+                results += self._encoders.many_on_gpu(list(pairs), layout, region)
+            else:
+                results += [self.predict(*pair, layout=layout, region=region) for pair in pairs]
+                message = (
+                    "GPU frames from an iterator run one at a time, as it may reuse its buffer: give a list"
+                )
+                warnings.warn(message, EngineWarning, stacklevel=2)
         return results
 
     @overload

@@ -16,7 +16,6 @@ Profile = dict[str, tuple[Shape, Shape, Shape]]
 """The least, the usual and the largest shape of each input."""
 
 INPUT, OUTPUT = "input", "output"
-INGEST = "ingest.onnx"
 BATCH = 16
 BATCHES = (1, 4, BATCH)
 """The batch sizes at which encoders run. Calibration covers each."""

@@ -1,7 +1,7 @@
 """An encoder together with its calibration: raw outputs in, results out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -65,8 +65,9 @@ class Calibrated:
             in_domain, p_value = score <= self.detector.limit, self.detector.p_value(score)
         return Result(self.factors, lower, quantiles[1], upper, in_domain, p_value, features, frame)
 
-    def results(self, outputs: Floats, frames: Sequence[Pixels | None]) -> list[Result]:
+    def results(self, outputs: Floats, given: Iterable[Pixels] | None) -> list[Result]:
         """`result` for each row of `outputs`, with the arithmetic done once for all."""
+        frames = [None] * len(outputs) if given is None else list(given)
         if len(frames) == 1:
             return [self.result(outputs[0], frames[0])]
         check_finite(outputs.reshape(-1))

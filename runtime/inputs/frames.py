@@ -93,9 +93,3 @@ def fit_mask(mask: Mask, shape: tuple[int, ...], box: Box, size: tuple[int, int]
 def mark_missing(frame: Pixels, missing: Mask) -> None:
     """In a frame [H, W, 4], missing pixels are black, and 255 in the fourth channel."""
     np.copyto(frame.view("<u4")[..., 0], _MISSING, where=missing)
-
-
-def pack(pixels: Pixels, mask: Mask | None, frame: Pixels) -> None:
-    frame[..., :3], frame[..., 3:] = pixels, 0
-    if mask is not None:
-        mark_missing(frame, mask)

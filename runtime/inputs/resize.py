@@ -58,14 +58,6 @@ def taps(length: int, size: int) -> Taps:
     return Taps(block, start, blocks, before, np.minimum(before + 1, blocks - 1), shares)
 
 
-def _taps(
-    length: int, size: int
-) -> tuple[int, slice, NDArray[np.int32], NDArray[np.int32], NDArray[np.float32]]:
-    axis = taps(length, size)
-    covered = slice(axis.start, axis.start + axis.blocks * axis.block)
-    return axis.block, covered, axis.before, axis.after, axis.shares[1, :, None, None] * axis.block
-
-
 def weights(length: int, size: int) -> NDArray[np.float32]:
     """[size, length]: one axis as a matrix."""
     axis, matrix = taps(length, size), np.zeros((size, length), np.float32)
