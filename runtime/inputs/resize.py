@@ -6,7 +6,6 @@ the definition, from which the host's kernel, the GPU's graph and a frozen model
 """
 
 import ctypes
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -20,7 +19,7 @@ Size = int | tuple[int, int]
 """(height, width), or the side of a square."""
 
 CHUNK = 64
-"""How many bytes of a row the kernel reads at once. Shorter rows are padded."""
+"""How many bytes of a row the kernel reads at once."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +79,9 @@ def _address(own: NDArray[Any]) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(own))  # pyright: ignore[reportArgumentType]
 
 
-def _blank(size: tuple[int, int], channels: int) -> Pixels:
+def _blank(size: tuple[int, int], channels: int, spare: int = 3) -> Pixels:
     """The kernel writes each pixel as four bytes, so the last one needs room."""
-    return np.ndarray((*size, channels), np.uint8, np.empty(math.prod(size) * channels + 3, np.uint8))
+    return np.ndarray((*size, channels), np.uint8, np.empty(size[0] * size[1] * channels + spare, np.uint8))
 
 
 def _run(
@@ -94,10 +93,10 @@ def _run(
     pitch, step, channel_step = pixels.strides
     length = (width - 1) * step + channels
     if not channels <= step <= 4 or (channels > 1 and channel_step != 1) or length < CHUNK:
-        pitch = length = max(width * channels, CHUNK)
-        compact = np.zeros((height, length), np.uint8)
-        compact[:, : width * channels].reshape(pixels.shape)[...] = pixels
-        pixels, step = compact, channels
+        # A short row is read on into the next ones, so the last needs room.
+        compact = _blank((height, width), channels, spare=CHUNK)
+        compact[...] = pixels
+        pixels, pitch, step, length = compact, width * channels, channels, max(width * channels, CHUNK)
     line = (length // CHUNK + 2) * CHUNK
     scratch = np.zeros(20 + 4 * line, np.float32)
     tables = taps(height, out.shape[0]).table, taps(width, out.shape[1]).table
