@@ -38,6 +38,7 @@ _TASKS = {"super-resolution": ("clean", "down"), "inpainting": ("clean", "mask",
 _ABLATION_WEIGHTS = (0, 1, 10)
 _ABLATION_ENCODER = ("encoder.steps=1000", "encoder.batch=16", "encoder.perceptual_batch=2")
 _PICTURES = 48
+_FACTOR_COLUMNS = 6
 
 
 def _means(splits: Sequence[Score], *fields: str) -> list[str]:
@@ -114,14 +115,18 @@ class Study:
         return table
 
     def size(self) -> Table:
-        """Set size by difficulty."""
+        """Set size by difficulty, over all the factors and for each of the first few."""
         found = evaluate(self._subject(), precision="fp32", n=self.n)
         scores = found.by_corruption()
         width_bars(scores).savefig(self.folder / "size.png")
-        return [
-            ("corruption", "width", "risk"),
-            *((name, *_means([s], "width", "risk")) for name, s in scores.items()),
-        ]
+        shown, easiest = found.manifest.names[:_FACTOR_COLUMNS], next(iter(scores.values()))
+        table: Table = [("corruption", "width", "risk", f"width over {next(iter(scores))}", *shown)]
+        for name, whole in scores.items():
+            widths = [f"{part.width:.1%}" for part in found.by_factor(name).values()][: len(shown)]
+            table.append(
+                (name, *_means([whole], "width", "risk"), f"{whole.width / easiest.width:.2f}", *widths)
+            )
+        return table
 
     @torch.no_grad()
     def _distances(self, bundle: str, corruptions: Sequence[str], lpips: Lpips) -> tuple[float, float]:
@@ -133,7 +138,7 @@ class Study:
         ):
             count, factors = min(self.n, _PICTURES), range(len(model.names))
             degraded, clean = (
-                generate(model.bundle, count, 0, Purpose.EVALUATION, names)
+                generate(model.bundle, count, 0, Purpose.EVALUATION, names, camera=())
                 for names in (corruptions, ["clean"])
             )
             for sample, original in zip(degraded, clean, strict=True):
@@ -221,7 +226,7 @@ class Study:
 
         def widths(calibrating: Observed, rows: Observed) -> tuple[Score, list[str]]:
             widen = Widener(
-                float(certify(manifest, Promise(), calibrating).lam), "multiplicative", manifest.factors
+                float(certify(manifest, Promise(), calibrating).lam), Promise(), manifest.reported
             )
             parts = [score(manifest, rows[rows.corruption == name], widen) for name in (easy, hard)]
             return score(manifest, rows, widen), [

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import calibrating, discovering, exchanging, measuring, modelling, predicting, serving
+from . import calibrating, discovering, exchanging, figuring, measuring, modelling, predicting, serving
 from .printing import print_error, tell
 
 _EXTRAS: dict[str, str] = dict.fromkeys(
@@ -36,7 +36,7 @@ app = typer.Typer(
 for panel, commands in {
     "Serve": (serving.demo, predicting.predict, serving.inspect, serving.doctor),
     "Calibrate": (calibrating.sample, calibrating.calibrate, calibrating.evaluate, calibrating.build),
-    "Measure": (measuring.bench, measuring.verify, measuring.experiment),
+    "Measure": (measuring.bench, measuring.verify, measuring.experiment, figuring.figure),
     "Make a model": (modelling.train, discovering.discover, modelling.export, modelling.invert),
     "Your own stack": (exchanging.freeze,),
 }.items():

@@ -1,0 +1,126 @@
+"""The paper's main figure: one picture at rising degradation, with a factor's two ends and its truth."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ...runtime.bundle.factors import Factor
+from ...runtime.bundle.folder import Location
+from ...runtime.errors import InputError
+from ...runtime.model import Model
+from ...runtime.result import Interval, describe_interval, format_interval
+from ..data.corruptions import Corruption
+from ..data.folder import Role
+from ..data.generated import generate
+from ..data.labelled import load_entries, read_labels
+from ..data.samples import Purpose, Sample, degraded, named_corruptions
+
+_PAPER, _INK, _FAINT, _TRACK = (250, 250, 248), (28, 30, 36), (104, 108, 118), (222, 223, 226)
+_BLUE, _RED, _GREEN = (38, 110, 214), (200, 40, 36), (20, 140, 70)
+_MARGIN, _GAP, _LINE, _NAMES, _SCALE = 16, 4, 22, 72, 300
+
+
+def _original(model: Model, index: int, data: Location | None, seed: int) -> Sample:
+    """A generated picture, or a labelled one: as clean as there is, and a test row if there is one."""
+    if data is None:
+        return next(generate(model.bundle, 1, seed, Purpose.EVALUATION, ["clean"], model.engine, camera=()))
+    entries = [entry for entry in read_labels(data, model.bundle.manifest) if np.isfinite(entry.truth[index])]
+    if not entries:
+        raise InputError(f"no row of {data} has a label for {model.names[index]}")
+    entries = [entry for entry in entries if entry.corruption in ("", "clean")] or entries
+    entries = [entry for entry in entries if entry.role is Role.TEST] or entries
+    chosen = entries[np.random.default_rng(seed).integers(len(entries))]
+    (sample,) = load_entries([chosen], model.bundle.manifest.preprocessing)
+    return sample
+
+
+def _rising(names: Sequence[str]) -> list[str]:
+    """`clean`, and the levels of the kind of corruption that has most, mildest first."""
+    known = [corruption for corruption in map(Corruption.named, names) if corruption.kind != "clean"]
+    kinds = [corruption.kind for corruption in known]
+    levels = [corruption for corruption in known if corruption.kind == max(kinds, key=kinds.count)]
+    levels.sort(key=lambda corruption: -corruption.level if corruption.kind == "jpeg" else corruption.level)
+    return ["clean", *(corruption.name for corruption in levels)]
+
+
+class _Sheet:
+    """The original at the left, and then a row of `columns` pictures and a scale for each corruption."""
+
+    def __init__(self, rows: int, columns: int, shape: tuple[int, ...], notes: int) -> None:
+        height = min(max(shape[0], 128), 256)
+        self.tile = round(height * shape[1] / shape[0]), height
+        self.scale = self.left(columns) + _MARGIN
+        size = self.scale + _SCALE + 2 * _MARGIN, self.top(rows) + _LINE * notes + _MARGIN
+        self.image = Image.new("RGB", size, _PAPER)
+        self.pen = ImageDraw.Draw(self.image)
+
+    def left(self, column: int) -> int:
+        return _MARGIN + self.tile[0] + _NAMES + column * (self.tile[0] + _GAP)
+
+    def top(self, row: int) -> int:
+        return _MARGIN + _LINE + row * (self.tile[1] + _GAP)
+
+    def text(
+        self, x: float, y: float, text: str, colour: tuple[int, int, int] = _INK, anchor: str = "la"
+    ) -> None:
+        self.pen.text((x, y), text, colour, ImageFont.load_default(14), anchor)
+
+    def picture(self, x: int, row: int, picture: Image.Image) -> None:
+        self.image.paste(picture.resize(self.tile), (x, self.top(row)))
+
+    def bar(self, row: int, factor: Factor, interval: Interval, truth: float, warning: str) -> None:
+        places = np.interp([*interval, truth], factor.span, (self.scale, self.scale + _SCALE))
+        (lower, point, upper, true), y = places.tolist(), self.top(row) + self.tile[1] // 2
+        self.pen.rectangle((self.scale, y - 4, self.scale + _SCALE, y + 4), _TRACK)
+        self.pen.rectangle((lower, y - 4, upper, y + 4), _RED if warning else _BLUE)
+        self.pen.rectangle((point - 1, y - 8, point + 1, y + 8), _INK)
+        self.pen.polygon([(true, y - 9), (true - 7, y - 21), (true + 7, y - 21)], _GREEN)
+        self.text(self.scale, y + 14, describe_interval(factor, interval))
+        self.text(self.scale, y + 14 + _LINE, warning, _RED)
+
+
+def degradation_figure(
+    model: Model,
+    name: str | None = None,
+    *,
+    data: Location | None = None,
+    corruptions: Sequence[str] = (),
+    seed: int = 0,
+    credit: str = "",
+) -> Image.Image:
+    """The factor `name` (by default the first) of a picture that `seed` chooses, under each of `corruptions`."""
+    manifest, name = model.bundle.manifest, name or model.names[0]
+    if name not in model.names:
+        raise InputError(f"no factor is named {name!r}: there are {', '.join(model.names)}")
+    index, mask = model.names.index(name), manifest.preprocessing.mask
+    levels = named_corruptions(corruptions or _rising(manifest.corruptions), mask)
+    factor, original = manifest.reported[index], _original(model, index, data, seed)
+    truth, drawn = float(original.truth[index]), manifest.generator is not None
+    headings = ["input", *(["lower end", "best guess", "upper end"] if drawn else [])]
+    notes = ["The ends are illustrations: the generator moves along a direction fitted to the labels."]
+    notes = [*notes[: drawn and factor.kind == "label"], *credit.splitlines()]
+    sheet = _Sheet(len(levels), len(headings), original.frame.shape, len(notes))
+
+    sheet.text(_MARGIN, _MARGIN, "original")
+    sheet.picture(_MARGIN, 0, Image.fromarray(original.pixels))
+    for column, heading in enumerate(headings):
+        sheet.text(sheet.left(column), _MARGIN, heading)
+    value = format_interval(factor, Interval(truth, truth, truth))[1]
+    sheet.text(sheet.scale, _MARGIN, f"true {name}: {value} {factor.unit}", _GREEN)
+    for row, level in enumerate(levels):
+        # The same seed for each level, so that a heavier mask or noise adds to the lighter one.
+        (view,) = degraded([original], [level], (), mask, np.random.default_rng(seed))
+        result = model.predict(view.pixels, view.mask)
+        sheet.text(sheet.left(0) - 8, sheet.top(row) + sheet.tile[1] / 2, level.name, anchor="rm")
+        for column, picture in enumerate(
+            [Image.fromarray(view.pixels), *(model.render(result, name) if drawn else ())]
+        ):
+            sheet.picture(sheet.left(column), row, picture)
+        warning = "" if level.name in ("clean", *manifest.corruptions) else "not a calibrated corruption"
+        sheet.bar(
+            row, factor, result[name], truth, warning if result.in_domain else "out of domain: no guarantee"
+        )
+    for line, note in enumerate(notes):
+        sheet.text(_MARGIN, sheet.top(len(levels)) + _GAP + line * _LINE, note, _FAINT)
+    return sheet.image
