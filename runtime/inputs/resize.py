@@ -53,7 +53,7 @@ def taps(length: int, size: int) -> Taps:
     centres = centres.clip(0, blocks - 1)
     before = centres.astype(np.int32)
     mix = (centres - before).astype(np.float32)
-    shares = np.array([1 - mix, mix], np.float32) / block
+    shares = np.divide([1 - mix, mix], block, dtype=np.float32)
     return Taps(block, start, blocks, before, np.minimum(before + 1, blocks - 1), shares)
 
 
