@@ -21,14 +21,14 @@ _EXACT = Engine("tensorrt", "fp32")
 
 
 def wanted_plans(bundle: Bundle, encoders: Sequence[Engine]) -> dict[str, list[Profile]]:
-    """Each graph to build, with its profiles. The encoders and the ingest graph have one for each batch size."""
+    """Each graph to build, with its profiles. An encoder has one for each batch size."""
     manifest = bundle.manifest
     # Widths are compared with fp32's, and rows are generated in fp32.
     parts: list[tuple[Role, Engine]] = [("encoder", engine) for engine in (*encoders, _EXACT)]
     if manifest.generator is not None:
         parts.extend([("sampler", _EXACT), ("head", _EXACT), ("generator", _EXACT)])
         parts.extend(("generator", generator_engine(bundle, engine)) for engine in encoders)
-    plans = {ingest.GRAPH.name: [ingest.profile(manifest.preprocessing, batch) for batch in BATCHES]}
+    plans = {ingest.GRAPH.name: ingest.profiles(manifest.preprocessing)}
     for role, engine in parts:
         shapes = [
             Graph.of(manifest, role, engine.backend, engine.precision, batch).input_shape

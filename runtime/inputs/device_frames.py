@@ -20,6 +20,9 @@ Regions = Sequence[Region | None] | NDArray[Any]
 
 DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f"}
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 @runtime_checkable
@@ -27,7 +30,7 @@ class FrameRunner(Protocol):
     """An encoder that crops and resizes frames itself, and that can run while the host does other work."""
 
     def takes(self, image: Any, layout: Layout, regions: Regions = (None,)) -> bool:
-        """Whether `image` is on the GPU, or is a host array large enough to be worth resizing there."""
+        """Whether `image` is on the GPU, or is a host array that is sooner uploaded than resized on the host."""
         ...
 
     def run_frame(
@@ -103,10 +106,7 @@ def _from_dlpack(image: Any, stream: int) -> tuple[dict[str, Any], object]:
     # The producer makes `stream` wait for its own work. The capsule is left unconsumed, so it frees
     # the tensor itself when dropped.
     capsule = image.__dlpack__(stream=stream)
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    tensor = _DLTensor.from_address(
-        signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    )
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     return {
         "data": ((tensor.data or 0) + tensor.byte_offset, True),
         "shape": tensor.shape[: tensor.ndim],

@@ -24,6 +24,7 @@ from semint.runtime import InputError, load
 from semint.runtime.backends.engines import Engine
 from semint.runtime.backends.gpu import cuda as cuda_backend
 from semint.runtime.backends.gpu import ingest
+from semint.runtime.backends.gpu.cudart import Resources
 from semint.runtime.backends.gpu.runner import GpuRunner
 from semint.runtime.bundle.graphs import BATCH, Graph
 from semint.runtime.bundle.manifest import Preprocessing
@@ -145,6 +146,7 @@ def test_a_frame_of_the_encoders_size_is_exact_and_a_large_one_is_close(cuda):
     large = np.random.default_rng(2).integers(0, 256, (1080, 1920, 3), np.uint8)
     with mirror(SQUARE, 1) as runner:
         assert np.array_equal(runner.run_frame(IMAGE, None, "rgb", [None])[1][0], prepare(SQUARE, IMAGE))
+        runner.warm(large.shape, "rgb")
         cuda.host_bytes = 0
         assert_like_the_host(
             runner.run_frame(large, None, "rgb", [None])[0], SQUARE, large, None, "rgb", [None]
@@ -193,15 +195,33 @@ def test_growing_frames_do_not_accumulate(cuda):
     assert len(held) == 1
 
 
-def test_only_large_plain_host_arrays_are_uploaded(cuda):
-    large = np.zeros((1080, 1920, 3), np.uint8)
-    with mirror(SQUARE, 1) as runner:
-        assert runner.takes(large, "rgb") and runner.takes(large[4:, 8:], "bgr")
-        assert runner.takes(np.zeros((1620, 1920), np.uint8), "i420")
+def test_a_host_frame_is_uploaded_for_many_boxes_or_from_page_locked_memory(cuda):
+    large, many = np.zeros((1080, 1920, 3), np.uint8), [None] * 32
+    with mirror(SQUARE, 1) as runner, closing(Resources()) as resources:
+        assert runner.takes(resources.pinned(large.shape, np.uint8), "rgb") and not runner.takes(large, "rgb")
+        assert not runner.takes(resources.pinned(IMAGE.shape, np.uint8), "rgb")
+        assert runner.takes(large, "rgb", many) and runner.takes(large[4:, 8:], "bgr", many)
+        assert runner.takes(np.zeros((1620, 1920), np.uint8), "i420", many)
         padded, wide = np.zeros((1620, 2048), np.uint8)[:, :1920], np.zeros((200, 9000, 3), np.uint8)
-        assert not runner.takes(padded, "i420")
-        for image in (IMAGE, large[..., ::-1], large[::-1], large.astype(np.int8), wide, "frame.png"):
-            assert not runner.takes(image, "rgb")
+        assert not runner.takes(padded, "i420", many)
+        for image in (large[..., ::-1], large[::-1], large.astype(np.int8), wide, "frame.png"):
+            assert not runner.takes(image, "rgb", many)
+
+
+@pytest.mark.parametrize("count", [1, 3, 8, 9, 35])
+def test_boxes_give_the_hosts_results_and_compile_nothing_once_warm(served, cuda, count):
+    rng = np.random.default_rng(count)
+    pixels = rng.integers(0, 256, (60, 90, 3), np.uint8)
+    boxes = np.hstack([rng.uniform(-5, 40, (count, 2)), rng.uniform(20, 60, (count, 2))])
+    frame = DeviceArray(cuda, pixels)
+    cuda.cudaStreamSynchronize(LEGACY)
+    served.warm([(90, 60)], pictures=False)
+    cuda.calls.clear()
+    for image in (frame, pixels):
+        for box, result in zip(boxes, served.predict_regions(image, boxes), strict=True):
+            np.testing.assert_allclose(ends(result), ends(served.predict(pixels, region=box)), atol=0.01)
+    assert "cudaMemcpy2DAsync" in cuda.calls and "cudaMalloc" not in cuda.calls
+    frame.free()
 
 
 def test_a_frame_over_the_limit_needs_a_region(cuda, monkeypatch):
@@ -232,7 +252,7 @@ def test_gpu_frames_wait_for_their_stream_and_stay_on_the_gpu(served, cuda, prot
         expected = served.predict(prepare(rules, pixels, None, "bgr", (7, 3, 100, 61))[..., :3])
         np.testing.assert_allclose(ends(result), ends(expected), atol=0.01)
         assert result.frame is None
-    assert sent < np.prod(rules.shape)  # the taps and the outputs
+    assert sent < np.prod(rules.shape)  # the box and the outputs
     served.panel(result)
     cuda.cudaStreamDestroy(camera)
     cuda.cudaStreamDestroy(caller)

@@ -28,6 +28,10 @@ def view(address, size):
     return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
 
 
+def holds(pool, address):
+    return any(0 <= address - start < len(block) for start, block in pool.items())
+
+
 def status(function):
     """Gives a result the bindings' form, or fails as the test has asked."""
 
@@ -49,7 +53,9 @@ class Cudart:
         "cudaMemcpyKind", "cudaMemcpyHostToDevice cudaMemcpyDeviceToHost cudaMemcpyDeviceToDevice"
     )
     cudaStreamCaptureMode = enum.Enum("cudaStreamCaptureMode", "cudaStreamCaptureModeThreadLocal")
-    cudaMemoryType = enum.Enum("cudaMemoryType", "cudaMemoryTypeDevice")
+    cudaMemoryType = enum.Enum(
+        "cudaMemoryType", "cudaMemoryTypeUnregistered cudaMemoryTypeHost cudaMemoryTypeDevice"
+    )
     cudaStreamNonBlocking, cudaEventDisableTiming, cudaHostAllocDefault = 1, 2, 0
 
     def __init__(self):
@@ -124,7 +130,13 @@ class Cudart:
     @status
     def cudaPointerGetAttributes(self, address):
         """Addresses in `elsewhere` are on the second GPU."""
-        kind = self.cudaMemoryType.cudaMemoryTypeDevice
+        kinds, kind = self.cudaMemoryType, self.cudaMemoryType.cudaMemoryTypeUnregistered
+        for pool, held in (
+            (self.device, kinds.cudaMemoryTypeDevice),
+            (self.pinned, kinds.cudaMemoryTypeHost),
+        ):
+            if holds(pool, address):
+                kind = held
         return SimpleNamespace(type=kind, device=int(address in self.elsewhere))
 
     @status
@@ -181,12 +193,12 @@ class Cudart:
     def cudaMemcpyAsync(self, target, source, size, kind, stream):
         uploading = kind is self.cudaMemcpyKind.cudaMemcpyHostToDevice
         host = source if uploading else target
-        require(host in self.pinned or not self.capturing, "pageable memory during capture")
+        require(holds(self.pinned, host) or not self.capturing, "pageable memory during capture")
         snapshot = view(source, size).copy() if uploading and not self.capturing else None
-        was_pinned = host in self.pinned
+        was_pinned = holds(self.pinned, host)
 
         def work():
-            require(host in self.pinned or not was_pinned, "a freed host buffer was used")
+            require(holds(self.pinned, host) or not was_pinned, "a freed host buffer was used")
             self.check_device(target if uploading else source, size)
             require(
                 snapshot is None or np.array_equal(snapshot, view(source, size)),

@@ -35,8 +35,6 @@ class Canvas:
         """`bind` binds the ingest graph, which fills `frames`. `encode` is the work that follows it."""
         self.height, self.width = (math.ceil(side / _GRID) * _GRID for side in size)
         self._rules, self._stream, self._masked = rules, stream, False
-        self._aimed = b""
-        self._runs = ingest.runs(self.height, rules.height), ingest.runs(self.width, rules.width)
         self._batch = batch = frames.shape[0]
         self.resources = resources = Resources()
         with ExitStack() as unless_built:
@@ -48,22 +46,16 @@ class Canvas:
                 call("cudaStreamSynchronize", stream)
                 return Tensor(address, values.shape, np.float32)
 
-            # Planes on one grid share their taps, and YUYV's two planes share their bytes.
-            self._taps = {
-                step: [resources.pinned((batch, side, 4), np.float32) for side in rules.shape[:2]]
-                for step in dict.fromkeys(plane.step for plane in picture.planes)
-            }
-            taps = {step: list(map(constant, pair)) for step, pair in self._taps.items()}
-            copies = [
-                (tensor.address, values)
-                for step in taps
-                for tensor, values in zip(taps[step], self._taps[step], strict=True)
-            ]
+            runs = ingest.runs(self.height, rules.height), ingest.runs(self.width, rules.width)
+            self._edges = resources.pinned((len(picture.planes), batch, 1, 4), np.float32)
+            self._steps = np.array([plane.step for plane in picture.planes]).repeat(2, 1)[:, None, None]
+            edges = [(constant(values), values) for values in self._edges]
             self._pixels: dict[int, Tensor] = {}
             self._base = carried = constant(ingest.base(rules, picture, [None] * batch))
             bindings = []
             for index, plane in enumerate(picture.planes):
                 shape = self.height // plane.step[0], self.width // plane.step[1], plane.shape[2]
+                # YUYV's two planes share their bytes.
                 first = next(i for i, other in enumerate(picture.planes) if other.start == plane.start)
                 if first == index:
                     self._pixels[index] = resources.tensor(shape, np.uint8)
@@ -71,8 +63,9 @@ class Canvas:
                     "pixels": self._pixels[first]._replace(shape=shape),
                     "row_places": constant(np.arange(shape[0], dtype=np.float32)),
                     "column_places": constant(np.arange(shape[1], dtype=np.float32)),
-                    "row_taps": taps[plane.step][0],
-                    "column_taps": taps[plane.step][1],
+                    "row_runs": constant(runs[0][: shape[0]]),
+                    "column_runs": constant(runs[1][: shape[1]]),
+                    "edges": edges[index][0],
                     "colours": constant(np.pad(plane.colours, ((0, 0), (0, int(rules.mask))))),
                     "carried": carried,
                 }
@@ -80,8 +73,8 @@ class Canvas:
                 bindings.append(bind(resources, stream, inputs, {ingest.TOTAL: carried, OUTPUT: frames}))
 
             def enqueue() -> None:
-                for address, values in copies:
-                    upload(address, values, stream)
+                for tensor, values in edges:
+                    upload(tensor.address, values, stream)
                 for binding in bindings:
                     binding.enqueue()
                 encode()
@@ -109,15 +102,8 @@ class Canvas:
 
     def aim(self, crops: ingest.Crops, chosen: slice) -> None:
         """Choose the next launch's boxes. No launch for other boxes may still be queued."""
-        boxes, missing = crops.boxes[chosen], crops.missing and crops.missing[chosen]
-        if boxes.tobytes() != self._aimed:
-            self._aimed = b""  # until all the taps are written
-            for step, pair in self._taps.items():
-                for axis, values in enumerate(pair):
-                    starts, stops = boxes[:, axis].T // step[axis]
-                    values[: len(boxes)] = self._runs[axis][stops - starts]
-                    values[: len(boxes), :, 0] += starts[:, None]
-            self._aimed = boxes.tobytes()
+        edges, missing = crops.edges[chosen], crops.missing and crops.missing[chosen]
+        self._edges[:, : len(edges)] = edges // self._steps
         if missing is not None or self._masked:
             self._masked = True
             values = ingest.base(self._rules, crops.picture, missing or [None] * self._batch)

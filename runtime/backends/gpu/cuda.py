@@ -98,13 +98,12 @@ def _failure(error: Exception) -> EngineError:
 
 
 def _settings(graph: Graph) -> dict[str, str]:
-    half = graph.precision == "fp16"
-    return {
-        # Turning TF32 off also takes the tensor cores away from fp16 convolutions.
-        "use_tf32": str(int(half)),
-        # Channels last suits the fp16 encoders, and halves the speed of a large generator.
-        "prefer_nhwc": str(int(half and graph.file.startswith("encoder"))),
-    }
+    # Turning TF32 off also takes the tensor cores away from fp16 convolutions.
+    settings = {"use_tf32": str(int(graph.precision == "fp16"))}
+    if graph.precision == "fp16" and graph.file.startswith("encoder"):
+        # Channels last suits the encoders, but halves the speed of a large generator.
+        settings |= {"prefer_nhwc": "1", "cudnn_conv_algo_search": "HEURISTIC"}
+    return settings
 
 
 def open_runner(bundle: Bundle, graph: Graph, threads: int) -> GpuRunner:

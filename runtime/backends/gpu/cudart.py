@@ -58,6 +58,12 @@ def device_of(array: Any) -> int | None:
     return found.device if found.type == cudart.cudaMemoryType.cudaMemoryTypeDevice else None
 
 
+def is_page_locked(array: NDArray[Any]) -> bool:
+    return (
+        call("cudaPointerGetAttributes", array.ctypes.data).type == cudart.cudaMemoryType.cudaMemoryTypeHost
+    )
+
+
 class OnDevice:
     """The current device belongs to the calling thread, so it is put back.
 

@@ -16,11 +16,12 @@ from ...inputs.images import ImageLike
 from ...inputs.layouts import Layout, Picture, describe
 from .binding import Bind
 from .canvas import Canvas
-from .cudart import OnDevice, Resources, call, copy_rows, device_of, download, upload
-from .ingest import MAX_SIDE, Crops, locate
+from .cudart import OnDevice, Resources, call, copy_rows, device_of, download, is_page_locked, upload
+from .ingest import MAX_SIDE, Crops, box_counts, locate
 
-_WORTH_UPLOADING = 640 * 480
-"""Pixels in a host frame from which the GPU resizes it sooner than the host does."""
+# What the host's resize of one plane of a box costs, and what starting the GPU's does, each as the bytes that
+# pageable memory uploads in that time. Measured on an H100, where page-locked memory is five to ten times faster.
+_BOX_COST, _FIXED_COST = 1 << 19, 1 << 21
 
 Loader = Callable[[Resources], Bind]
 """Loads a graph, which lives as long as the resources."""
@@ -34,7 +35,7 @@ class GpuRunner:
     ) -> None:
         self._rules, self._load_ingest, self._can_ingest = rules, load_ingest, can_ingest
         self._resources = resources = Resources()
-        self._canvases: dict[tuple[Layout, int, bool], Canvas] = {}
+        self._canvases: dict[tuple[Layout, int, int | None], Canvas] = {}
         self._bind_ingest: Bind | None = None
         with ExitStack() as unless_built:
             unless_built.callback(resources.close)
@@ -57,9 +58,8 @@ class GpuRunner:
                 finish()
 
             self._finish, self._launch = finish, resources.replay(enqueue, stream)
-            if (
-                len(source) > 1
-            ):  # for `run_frames`, which resizes each frame alone and then moves it to its slot
+            # `run_frames` resizes each frame alone, moves it to its slot, and runs the encoder in place.
+            if len(source) > 1:
                 self._one = resources.tensor((1, *graph.input_shape[1:]), graph.input_type)
                 self._launch_in_place = resources.replay(finish, stream)
             unless_built.pop_all()
@@ -84,20 +84,23 @@ class GpuRunner:
     def takes(self, image: Any, layout: Layout, regions: Regions = (None,)) -> bool:
         if not isinstance(image, np.ndarray):
             return is_on_device(image)
-        if not (self._can_ingest and image.size >= _WORTH_UPLOADING and has_plain_rows(image, layout)):
+        if len(regions) * _BOX_COST + image.size < _FIXED_COST:
+            return False
+        if not (self._can_ingest and has_plain_rows(image, layout)):
             return False
         picture = describe(layout, image.shape)
-        pixels = picture.height * picture.width
-        # A frame of about the encoder's size is mostly copied, which the host does as well.
-        least = max(_WORTH_UPLOADING, 2 * self._rules.height * self._rules.width)
-        return pixels >= least and max(picture.height, picture.width) <= MAX_SIDE
+        if max(picture.height, picture.width) > MAX_SIDE:
+            return False
+        saved = len(regions) * len(picture.planes) * _BOX_COST
+        with OnDevice(self._resources.device):
+            return saved >= image.size + _FIXED_COST or is_page_locked(image)
 
-    def _canvas(self, layout: Layout, picture: Picture, single: bool = False) -> Canvas:
-        """For a batch of one frame's boxes and the encoder, or for a `single` box alone.
+    def _canvas(self, layout: Layout, picture: Picture, boxes: int | None) -> Canvas:
+        """For so many `boxes` and then the encoder, or with None for one box and no more.
 
         Each layout has one of each, which only grows, so frames of many sizes cannot keep it compiling.
         """
-        key = layout, picture.planes[0].shape[2], single
+        key = layout, picture.planes[0].shape[2], boxes
         height, width = min(picture.height, MAX_SIDE), min(picture.width, MAX_SIDE)
         if canvas := self._canvases.get(key):
             if height <= canvas.height and width <= canvas.width:
@@ -105,15 +108,19 @@ class GpuRunner:
             height, width = max(height, canvas.height), max(width, canvas.width)
             self._canvases.pop(key).resources.close()
         self._bind_ingest = bind = self._bind_ingest or self._load_ingest(self._resources)
-        after = (self._one, lambda: None) if single else (self.device_input, self._finish)
+        if boxes is None:
+            after = self._one, lambda: None
+        else:
+            after = self.device_input._replace(shape=(boxes, *self._rules.shape)), self._finish
         self._canvases[key] = Canvas(self._rules, picture, (height, width), self.stream, bind, *after)
         return self._canvases[key]
 
     def warm(self, shape: tuple[int, ...], layout: Layout) -> None:
+        batch = len(self.input)
         if self._can_ingest:
             with OnDevice(self._resources.device):
-                for single in {False, len(self.input) > 1}:
-                    self._canvas(layout, describe(layout, shape), single)
+                for boxes in (*box_counts(batch), *[None] * (batch > 1)):
+                    self._canvas(layout, describe(layout, shape), boxes)
 
     def _locate(
         self, image: Any, mask: ImageLike | None, layout: Layout, regions: Regions, stream: int | None
@@ -142,11 +149,12 @@ class GpuRunner:
     def run_frame(
         self, image: Any, mask: ImageLike | None, layout: Layout, regions: Regions, stream: int | None = None
     ) -> tuple[NDArray[Any], Pixels | None]:
-        batch, parts = len(self.input), []
+        largest, parts = len(self.input), []
+        batch = next((count for count in box_counts(largest) if count >= len(regions)), largest)
         with OnDevice(self._resources.device):
             try:
                 crops = self._locate(image, mask, layout, regions, stream)
-                canvas = self._canvas(layout, crops.picture)
+                canvas = self._canvas(layout, crops.picture, batch)
                 canvas.paste(crops)
                 for start in range(0, len(regions), batch):
                     canvas.aim(crops, slice(start, start + batch))
@@ -170,8 +178,8 @@ class GpuRunner:
                 for slot, (image, mask) in zip(range(len(self.input)), pairs, strict=False):
                     held.append(crops := self._locate(image, mask, layout, [region], None))
                     if slot and crops.frame.shape != held[-2].frame.shape:
-                        call("cudaStreamSynchronize", self.stream)  # the canvas or its taps will change
-                    canvas = self._canvas(layout, crops.picture, single=True)
+                        call("cudaStreamSynchronize", self.stream)  # the canvas or its boxes will change
+                    canvas = self._canvas(layout, crops.picture, None)
                     canvas.paste(crops)
                     canvas.aim(crops, slice(1))
                     canvas.launch()
