@@ -39,8 +39,9 @@ def stock_tensorrt(graph: bytes, example: NDArray[Any]) -> Forward:
     profile.set_shape(first, *[example.shape] * 3)
     config.add_optimization_profile(profile)
     plan = builder.build_serialized_network(network, config)
-    engine = plan and trt.Runtime(logger()).deserialize_cuda_engine(plan)
-    if not engine:
+    runtime = trt.Runtime(logger())
+    engine = None if plan is None else runtime.deserialize_cuda_engine(plan)
+    if engine is None:
         raise EngineError("TensorRT cannot build or load the stock export")
     context = engine.create_execution_context()
     context.set_input_shape(first, example.shape)
@@ -55,7 +56,7 @@ def stock_tensorrt(graph: bytes, example: NDArray[Any]) -> Forward:
     context.set_tensor_address(first, places[0])
     context.set_tensor_address(last, places[1])
 
-    def forward(rows: NDArray[Any], _owner: Resources = resources) -> NDArray[Any]:
+    def forward(rows: NDArray[Any], _alive: object = (runtime, engine, resources)) -> NDArray[Any]:
         source[...] = rows
         upload(places[0], source, stream)
         if not context.execute_async_v3(stream):

@@ -70,7 +70,7 @@ def build_plan(name: str, graph: bytes, profiles: Sequence[Profile], quick: bool
     if not parser.parse(graph):
         raise EngineError(f"TensorRT cannot read {name}: {' '.join(parser.get_error(0).desc().split())}")
     config = _require(builder.create_builder_config(), "configure a build")
-    config.clear_flag(trt.BuilderFlag.TF32)  # on by default, with a 10-bit mantissa
+    config.clear_flag(trt.BuilderFlag.TF32)  # on by default. TensorRT-RTX 1.4 uses it all the same
     if quick:
         config.builder_optimization_level = 0
     for shapes in profiles:
