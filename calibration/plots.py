@@ -14,7 +14,7 @@ from .scoring.scores import Score
 BEFORE, AFTER = "#b9bcc4", "#266ed6"
 
 
-def _percent(share: float, _place: int) -> str:
+def _percent(share: float, _place: float) -> str:
     return f"{100 * share:.4g}%"
 
 

@@ -24,7 +24,8 @@ def _betting_below(values: NDArray[np.float64], error: float) -> float:
     bets = np.sqrt(2 * goal / (n * variances))
 
     def evidence(mean: float) -> float:
-        return float(np.log1p(np.minimum(bets, _STAKE / mean) * (values - mean)).cumsum().max()) - goal
+        # The final capital, not the highest: a lucky start would give a bound that ignores the later rows.
+        return float(np.log1p(np.minimum(bets, _STAKE / mean) * (values - mean)).sum()) - goal
 
     least = 1e-12
     return float(np.asarray(brentq(evidence, least, 1, xtol=least))) if evidence(least) > 0 else 0.0

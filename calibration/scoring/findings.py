@@ -11,6 +11,7 @@ import numpy as np
 from ...runtime.bundle.folder import MANIFEST, Location
 from ...runtime.bundle.manifest import decode
 from ...runtime.errors import BundleError
+from ..certify import strata
 from ..data.folder import fingerprint
 from ..data.generated import Generated
 from ..data.labelled import Labelled
@@ -31,12 +32,16 @@ class Finding:
 
 @dataclass(frozen=True)
 class Findings:
-    """`cells` is by corruption and then by factor. Whatever has no label is left out."""
+    """`cells` is by corruption and then by factor, and `promised` holds each risk that the promise bounds.
+
+    Whatever has no label is left out.
+    """
 
     overall: Finding
     factors: dict[str, Finding]
     corruptions: dict[str, Finding]
     cells: dict[str, dict[str, Finding]]
+    promised: dict[str, Finding]
     checks: list[Check]
 
     @staticmethod
@@ -58,26 +63,23 @@ class Findings:
             return {manifest.names[i]: find(rows, slice(i, i + 1)) for i in labelled}
 
         parts = {name: views[views.corruption == name] for name in evaluation.by_corruption()}
+        promised, names = {}, strata(manifest.promise, views)
+        for stratum in np.unique(names).tolist():
+            rows = views[names == stratum]
+            table = each(rows) if manifest.promise.control == "factor" else {"all factors": find(rows)}
+            promised |= {f"{name}, {stratum}" if stratum else name: found for name, found in table.items()}
         return Findings(
             find(evaluation.rows),
             each(evaluation.rows),
             {name: find(rows) for name, rows in parts.items()},
             {name: each(rows) for name, rows in parts.items()},
+            promised,
             evaluation.checks(),
         )
 
     @property
     def failed(self) -> list[Check]:
         return [check for check in self.checks if not check.passed]
-
-
-def promised(evaluation: Evaluation, findings: Findings) -> list[Finding]:
-    """The findings that the promise holds to their alpha."""
-    promise = evaluation.manifest.promise
-    if promise.control == "factor":
-        tables = findings.cells.values() if promise.per_corruption else [findings.factors]
-        return [finding for table in tables for finding in table.values()]
-    return list(findings.corruptions.values()) if promise.per_corruption else [findings.overall]
 
 
 def gaps(evaluation: Evaluation, findings: Findings) -> list[str]:
@@ -96,7 +98,7 @@ def gaps(evaluation: Evaluation, findings: Findings) -> list[str]:
             )
     # With fewer than 1 / alpha rows, a risk of several times alpha would seldom show as more than one miss.
     if few := [
-        finding for finding in promised(evaluation, findings) if finding.score.n * finding.alpha < 1 - 1e-9
+        finding for finding in findings.promised.values() if finding.score.n * finding.alpha < 1 - 1e-9
     ]:
         worst = min(few, key=lambda finding: finding.score.n * finding.alpha)
         found.append(
@@ -125,6 +127,8 @@ def record(evaluation: Evaluation, data: Location | None) -> dict[str, str]:
     )
     promise, rows, graph = manifest.promise, evaluation.rows, engine.file("encoder")
     clips = len(np.unique(rows.clip))
+    exact = promise.control == "factor" and promise.unit == "frame" and promise.bound != "crc"
+    bound = "exact binomial" if exact else promise.bound
     origin = "generated, and never used in calibration"
     if isinstance(source, Labelled):
         origin = (
@@ -143,8 +147,8 @@ def record(evaluation: Evaluation, data: Location | None) -> dict[str, str]:
         "Engine": f"{engine}, {evaluation.threads} thread{'s' * (evaluation.threads > 1)}: {engine.describe()}",
         "Versions": f"semint {version('semint')}, Python {platform.python_version()}, NumPy {np.__version__}, "
         f"Pillow {version('pillow')}, on {platform.system()} {platform.machine()}",
-        "Calibration": f"{promise.method.upper().replace('KR', 'K-R')} with {promise.scaling} scaling and bound "
-        f"{promise.bound}, delta {promise.delta:g}, on {entry.n:,} {'clips' if promise.unit == 'clip' else 'rows'} "
+        "Calibration": f"{promise.method.upper().replace('KR', 'K-R')} with {promise.scaling} scaling and the {bound} "
+        f"bound, delta {promise.delta:g}, on {entry.n:,} {'clips' if promise.unit == 'clip' else 'rows'} "
         f"(shuffle seed {entry.seed}), with {entry.version}",
         "Rows": f"{origin[0].upper()}{origin[1:]}: {counted}",
         "Seed": str(evaluation.seed),

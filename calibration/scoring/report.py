@@ -18,7 +18,7 @@ from ..data.samples import Purpose
 from ..plots import risk_histogram, width_bars
 from ..risk.confidence import CONFIDENCE
 from .evaluation import Evaluation
-from .findings import Findings, gaps, promised, record
+from .findings import Findings, gaps, record
 from .scores import Score, random_splits, score
 
 _TEMPLATE = Path(__file__).with_name("report.html")
@@ -89,7 +89,7 @@ def write_report(
         scores, split = random_splits(manifest, manifest.promise, evaluation.rows, _REPEATS), True
     except CalibrationError:  # half of the rows cannot certify this promise
         scores, split = _resamples(evaluation), False
-    bounded = promised(evaluation, findings)
+    bounded = findings.promised.values()
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -189,6 +189,8 @@ def read_mask(source: ImageLike) -> Mask:
     """
     if not isinstance(source, np.ndarray):
         return _read(source, _stored_mask)
+    if source.dtype == np.bool_ and source.ndim == 2:
+        return source.view(np.uint8) != 0  # one quick pass, and a copy that the caller cannot change
     if source.dtype.kind in "bifu" and source.dtype != np.uint8:
         if source.dtype != np.bool_ and not np.isin(source, (0, 1)).all():
             raise InputError(f"the {source.dtype} mask has values other than 0 and 1: give a boolean array")

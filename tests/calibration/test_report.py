@@ -119,6 +119,15 @@ def test_clips_count_once_and_frames_are_shown_beside_them(staged, written):
     assert beta.ppf(0.95, 2, 39) < Findings.of(found).factors["offset"].upper < 0.2
 
 
+def test_varied_views_are_a_promised_risk_of_their_own(staged, written):
+    varied = np.arange(400) >= 200
+    errors = np.where((varied & (np.arange(400) % 10 == 0))[:, None], 2.0, np.zeros(6))
+    found = staged(errors, np.arange(400) % 200, source="data")
+    text = written(replace(found, views=replace(found.views, view=np.where(varied, "varied", "recorded"))))
+    assert "all factors, varied 120 of 1,200 10%" in text
+    assert "1 of the 2 promised risks" in text
+
+
 def test_a_bundle_that_changed_meanwhile_gets_no_report(staged, written):
     found = staged(np.zeros((50, 6)))
     found.bundle.updated({}, description="another")

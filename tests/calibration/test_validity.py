@@ -281,6 +281,13 @@ def test_confidence_bounds_hold_and_are_close(draw, risk, binary, widest):
     assert np.mean([np.ptp(risk_bounds(losses, binary)) for losses in samples[:20]]) < widest
 
 
+def test_a_confidence_bound_hardly_depends_on_the_order_of_the_rows():
+    rng = np.random.default_rng(0)
+    losses = rng.beta(0.5, 0.5, 180)
+    margins = [risk_bounds(rng.permutation(losses), False)[1] - losses.mean() for _ in range(50)]
+    assert 1.9 * stats.sem(losses) < min(margins) < max(margins) < 3 * stats.sem(losses)
+
+
 def test_binary_bounds_are_clopper_pearsons():
     exact = stats.binomtest(3, 1000).proportion_ci(0.9)
     assert risk_bounds(np.arange(1000) < 3, binary=True) == pytest.approx(exact)
