@@ -38,7 +38,7 @@ for panel, commands in {
     "Calibrate": (calibrating.sample, calibrating.calibrate, calibrating.evaluate, calibrating.build),
     "Measure": (measuring.bench, measuring.verify, measuring.experiment, figuring.figure),
     "Make a model": (modelling.train, discovering.discover, modelling.export, modelling.invert),
-    "Your own stack": (exchanging.freeze,),
+    "Your own stack": (exchanging.wrap, exchanging.freeze),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

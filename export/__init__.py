@@ -9,12 +9,18 @@ from typing import TYPE_CHECKING, Any
 from ..runtime import backends as backends  # turns the engines' telemetry off before they are imported
 
 if TYPE_CHECKING:
+    from .foreign.wrapping import wrap
     from .frozen.writing import freeze
     from .writer import export, write_bundle
 
-__all__ = ["export", "freeze", "write_bundle"]
+__all__ = ["export", "freeze", "wrap", "write_bundle"]
 
-_MODULES = {"export": ".writer", "freeze": ".frozen.writing", "write_bundle": ".writer"}
+_MODULES = {
+    "export": ".writer",
+    "freeze": ".frozen.writing",
+    "wrap": ".foreign.wrapping",
+    "write_bundle": ".writer",
+}
 
 
 def __getattr__(name: str) -> Any:

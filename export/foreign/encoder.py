@@ -25,6 +25,11 @@ LEAST_SPREAD = 0.002
 _MOST_CHANNELS = 512
 
 
+def middle_columns(columns: Sequence[Sequence[int]]) -> list[list[int]]:
+    """[2, K]: the places whose mean is each point. They differ only where a model gives just two quantiles."""
+    return [[own[(len(own) - 1) // 2] for own in columns], [own[len(own) // 2] for own in columns]]
+
+
 class _Activation(NamedTuple):
     name: str
     rank: int
@@ -169,12 +174,7 @@ class Network:
             return editor.add("Gather", values, places, axis=1)
 
         lower, upper = pick([own[0] for own in columns]), pick([own[-1] for own in columns])
-        # The two middle columns are one and the same, unless the model gives only quantiles.
-        middles = (
-            pick([own[(len(own) - 1) // 2] for own in columns]),
-            pick([own[len(own) // 2] for own in columns]),
-        )
-        point = editor.add("Mul", editor.add("Add", *middles), 0.5)
+        point = editor.add("Mul", editor.add("Add", *map(pick, middle_columns(columns))), 0.5)
         sides = editor.add("Concat", editor.add("Sub", point, lower), editor.add("Sub", upper, point), axis=1)
         if spreads is not None:
             sides = editor.add("Add", sides, spreads.nodes(editor, point, [summary, last]))

@@ -49,16 +49,18 @@ class Original:
         return np.concatenate(parts)[: len(frames)].astype(float)
 
     def better_options(
-        self, frames: Pixels, truth: Floats, points: Floats, given: Normalisation
+        self, frames: Pixels, truth: Floats, middles: list[list[int]], given: Normalisation
     ) -> str | None:
         """The --pixels and --channels under which the error is clearly smaller, if there are any.
 
-        `truth` is [n, K], and `values @ points` are the model's points.
+        `truth` is [n, K], and `middles` are the places of the points.
         """
         scale = np.nanstd(truth, 0) + 1e-30
 
         def errors(normalisation: Normalisation) -> Floats:
-            return np.nansum(np.abs(self.values(frames, normalisation) @ points - truth) / scale, 1)
+            return np.nansum(
+                np.abs(self.values(frames, normalisation)[:, middles].mean(1) - truth) / scale, 1
+            )
 
         own, found = errors(given), {}
         for pixels in PIXELS:
