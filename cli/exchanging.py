@@ -79,6 +79,8 @@ def wrap(
     control: options.Control = None,
     without: options.Without = None,
     clip_frames: options.ClipFrames = None,
+    backend: options.Backend = "auto",
+    precision: options.Precision = "auto",
     seed: options.Seed = 0,
 ) -> None:
     """Make a calibrated bundle from your own ONNX model and a labelled folder, with no PyTorch."""
@@ -99,6 +101,8 @@ def wrap(
         outputs=outputs or (),
         units=options.by_name(units),
         limits={name: _limits(text) for name, text in options.by_name(limits).items()},
+        backend=backend,
+        precision=precision,
         seed=seed,
         **options.levels(alpha, sides),
         **options.given(delta=delta, control=control, without=without, clip_frames=clip_frames),

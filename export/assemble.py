@@ -79,7 +79,7 @@ def with_graph(bundle: Bundle, name: str, model: onnx.ModelProto, linted: bool =
     return bundle.updated({name: model.SerializeToString()})
 
 
-def calibrated(bundle: Bundle, request: Request) -> Bundle:
-    """Add the probes to a bundle that has its graphs, and calibrate every CPU engine that works here."""
+def calibrated(bundle: Bundle, request: Request, backend: str = "auto", precision: str = "auto") -> Bundle:
+    """Add the probes to a bundle that has its graphs, and calibrate the matching engines that work here."""
     bundle = bundle.updated({PROBES: encode_probes(sample_frames(bundle, request, Purpose.PROBES))})
-    return calibrate_engines(bundle, runnable(bundle), request)
+    return calibrate_engines(bundle, runnable(bundle, backend, precision), request)

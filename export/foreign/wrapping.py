@@ -13,6 +13,7 @@ from ...calibration.data.samples import Purpose
 from ...calibration.data.spans import declared_factors, with_spans
 from ...calibration.request import Request
 from ...calibration.scoring.observe import draw
+from ...runtime.backends.engines import matching
 from ...runtime.bundle.atomic import new_folder
 from ...runtime.bundle.factors import Factor
 from ...runtime.bundle.folder import Bundle, Location
@@ -115,14 +116,21 @@ def wrap(
     outputs: Sequence[str] = (),
     units: Mapping[str, str] | None = None,
     limits: Mapping[str, tuple[float, float]] | None = None,
+    backend: str = "auto",
+    precision: str = "auto",
     seed: int = 0,
     **promise: Any,
 ) -> Wrapped:
     """Calibrate the ONNX `model` on the labelled folder `data`, as a new bundle at `out`.
 
     The model must not have been trained on any row that `data` does not mark as `train`. `size` is
-    (width, height). Other keywords change the bundle's `Promise`, as in `calibrate`.
+    (width, height). `backend` and `precision` narrow the CPU engines that are calibrated now, which is most
+    of the work. Other keywords change the bundle's `Promise`, as in `calibrate`.
     """
+    if all(engine.on_gpu for engine in matching(backend, precision)):
+        raise InputError(
+            "wrap calibrates CPU engines: for a GPU, run `semint build` or `semint calibrate` on its bundle"
+        )
     if fit not in get_args(Fit):
         raise InputError(f"unknown fit {fit!r}: use stretch or crop")
     path, declared = (
@@ -150,5 +158,5 @@ def wrap(
         errors = tuning.errors(spanned)
         _report(network, tuning, errors, columns)
         exact = network.encoder(spanned, columns, tuning.spreads(spanned, columns))
-        calibrated(_with_encoders(bundle, exact, frames), request)
+        calibrated(_with_encoders(bundle, exact, frames), request, backend, precision)
     return Wrapped(Bundle.open(Path(out)), errors)
