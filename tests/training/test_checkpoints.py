@@ -15,7 +15,7 @@ from helpers import damaged, python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semint.export.parity import relative_error
+from semint. import relative_error
 from semint.runtime import CheckpointError
 from semint.training import GeneratorSpec, load_generator, save_generator
 from semint.training.checkpoints.generators import _from_nvidia
