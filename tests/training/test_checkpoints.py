@@ -15,7 +15,6 @@ from helpers import damaged, python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from semint. import relative_error
 from semint.runtime import CheckpointError
 from semint.training import GeneratorSpec, load_generator, save_generator
 from semint.training.checkpoints.generators import _from_nvidia
@@ -25,6 +24,10 @@ from semint.training.factors.resolve import CONFIG_F, ffhq_factors
 DATA = Path(__file__).parents[1] / "data"
 FILES = ("nvidia_ada.pkl", "rosinality.pt", "psp.pt")
 EXPECTED = np.load(DATA / "expected.npz")
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def assert_reference(generator):
