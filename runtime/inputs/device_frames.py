@@ -1,7 +1,7 @@
 """Frames for the GPU to crop and resize: host arrays, and those that DLPack or the CUDA array interface describe."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -51,6 +51,10 @@ class FrameRunner(Protocol):
         self, pairs: Sequence[tuple[Any, ImageLike | None]], layout: Layout, region: Region | None
     ) -> tuple[NDArray[Any], Pixels | None]:
         """The same for GPU frames and their masks: as many of the first as fit in a batch, which is over 1."""
+        ...
+
+    def run_rows(self, rows: Iterable[Pixels]) -> NDArray[Any]:
+        """The outputs for any number of prepared frames, each batch read while the last runs. For a batch over 1."""
         ...
 
     def warm(self, shape: tuple[int, ...], layout: Layout) -> None:

@@ -280,6 +280,20 @@ def test_the_host_works_between_start_and_wait(cuda, deployed, backend):
         assert np.array_equal(runner.wait().copy(), runner.run())
 
 
+@pytest.mark.parametrize("count", [1, 4, 5, 13])
+def test_each_batch_is_read_while_the_last_one_runs(cuda, count):
+    rows, busy = np.random.default_rng(6).integers(0, 256, (count, *SQUARE.shape), np.uint8), []
+
+    def source():
+        for row in rows:
+            busy.append(bool(cuda.streams[runner.stream]))
+            yield row
+
+    with mirror(SQUARE, 4) as runner:
+        assert np.array_equal(runner.run_rows(source()), rows)
+    assert busy == [index >= 4 for index in range(count)]
+
+
 def test_cuda_turns_tf32_off_only_where_that_keeps_the_tensor_cores(fakes, tiny):
     for precision in ("fp32", "fp16"):
         Engine("cuda", precision).open(tiny, "encoder").close()

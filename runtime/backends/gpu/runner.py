@@ -1,7 +1,8 @@
 """The runner of both GPU backends: buffers allocated once, one stream, and each call a CUDA graph's replay."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -58,8 +59,8 @@ class GpuRunner:
                 finish()
 
             self._finish, self._launch = finish, resources.replay(enqueue, stream)
-            # `run_frames` resizes each frame alone, moves it to its slot, and runs the encoder in place.
-            if len(source) > 1:
+            if len(source) > 1:  # for `run_rows` and `run_frames`
+                self._spare = resources.pinned(graph.input_shape, graph.input_type)
                 self._one = resources.tensor((1, *graph.input_shape[1:]), graph.input_type)
                 self._launch_in_place = resources.replay(finish, stream)
             unless_built.pop_all()
@@ -80,6 +81,24 @@ class GpuRunner:
             finally:
                 call("cudaStreamSynchronize", self.stream)
         return self._output
+
+    def run_rows(self, rows: Iterable[Pixels]) -> NDArray[Any]:
+        rows, parts, running = iter(rows), [], 0
+        with OnDevice(self._resources.device):
+            for buffer in cycle((self.input, self._spare)):
+                filled = 0
+                try:  # while the other buffer's batch runs
+                    for slot, row in zip(buffer, rows, strict=False):
+                        slot[...] = row
+                        filled += 1
+                finally:
+                    call("cudaStreamSynchronize", self.stream)
+                parts.append(self._output[:running].copy())
+                if not (running := filled):
+                    break
+                upload(self.device_input.address, buffer[:filled], self.stream)
+                self._launch_in_place()
+        return np.concatenate(parts)
 
     def takes(self, image: Any, layout: Layout, regions: Regions = (None,)) -> bool:
         if not isinstance(image, np.ndarray):
@@ -172,6 +191,7 @@ class GpuRunner:
     def run_frames(
         self, pairs: Sequence[tuple[Any, ImageLike | None]], layout: Layout, region: Region | None
     ) -> tuple[NDArray[Any], Pixels | None]:
+        """Each frame is resized alone and moved to its slot, and then the encoder runs once."""
         size, held = self.input[0].nbytes, list[Crops]()
         with OnDevice(self._resources.device):
             try:
