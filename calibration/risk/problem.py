@@ -138,9 +138,9 @@ class Problem:
 
     def _check_useful(self, lam: NDArray[np.float64]) -> None:
         """Refuse a multiplier [d] that was inflated to stretch sides of next to no width."""
-        typical, largest = np.zeros((2, len(lam)))
+        typical, largest = np.zeros((2, 1, len(lam))), np.zeros(len(lam))
         for _, (truth, point, lower, upper) in self.data.pieces(self.order):
-            typical += half_widths(point, lower, upper).max(0).sum(0, dtype=np.float64) / len(self.order)
+            typical += half_widths(point, lower, upper).sum(1, np.float64, keepdims=True) / len(self.order)
             largest = np.fmax(largest, np.fmax.reduce(np.abs(truth - point)))
         narrow, crossed = np.zeros((2, len(lam)))
         guarded = ~self.data.free[:, None]
@@ -151,7 +151,7 @@ class Problem:
             )
             crossed += ((halves <= FLOOR) & (errors > FLOOR) & guarded).sum((0, 1))
         # Coordinates are judged alone where each has its own promise, and otherwise together.
-        totals = np.stack([lam * typical / self.units, largest / self.units, narrow, crossed])
+        totals = np.stack([lam * typical.max((0, 1)) / self.units, largest / self.units, narrow, crossed])
         if self.control != "factor":
             totals = totals.mean(1, keepdims=True)
         many = 0.02 + 8 / len(self.order)  # more narrow sides than an even spread of widths has by chance

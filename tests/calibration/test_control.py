@@ -85,9 +85,9 @@ def test_the_search_finds_the_least_lambda(seed, bound, scaling, width):
 )
 def test_rounding_never_uncovers_what_was_counted(seed, scale, offset, scaling, dtype):
     """Every row is the same, so the whole risk hangs on the last bit."""
-    arrays = [
-        ((array + 10**offset) * 10.0**scale).astype(dtype).repeat(60, 0) for array in problem(1, 1, seed=seed)
-    ]
+    truth, point, lower, upper = problem(1, 1, seed=seed)
+    row = truth, point, lower - 0.05, upper + 0.05  # a side that rounds to no width would be refused
+    arrays = [((array + 10**offset) * 10.0**scale).astype(dtype).repeat(60, 0) for array in row]
     for method in (rcps, krcps):
         assert risk(method(*arrays, scaling=scaling), *arrays) == 0
 
