@@ -229,9 +229,9 @@ class Study:
                 float(certify(manifest, Promise(), calibrating).lam), Promise(), manifest.reported
             )
             parts = [score(manifest, rows[rows.corruption == name], widen) for name in (easy, hard)]
-            return score(manifest, rows, widen), [
-                f"{part.width_before:.1%} / {part.width:.1%}" for part in parts
-            ]
+            whole = score(manifest, rows, widen)
+            assert whole is not None  # every row has a label
+            return whole, [f"{part.width_before:.1%} / {part.width:.1%}" if part else "" for part in parts]
 
         table: Table = [
             ("scored on", "calibrated on", "risk before", "risk after", f"width, {easy}", f"width, {hard}")

@@ -6,10 +6,10 @@ import tomli
 import torch
 from PIL import Image
 
-from semint.calibration.data.folder import read_folder
-from semint.calibration.data.samples import factor_values
+from semint.calibration.data.labelled import read_labels
 from semint.calibration.scoring.measures import psnr
 from semint.runtime import InputError
+from semint.runtime.bundle.factors import Axes
 from semint.training import Generator, GeneratorSpec, discover, invert, open_run
 from semint.training.factors.settings import FactorConfig
 from semint.training.pictures import draw
@@ -95,8 +95,8 @@ def test_inversion_recovers_generated_styles_into_a_labelled_folder(tiny_run, ti
         invert(tiny_run, tmp_path / "real", tmp_path / "out", steps=80)
         > psnr(pictures[1:], pictures[:-1]) + 8
     )
-    found = np.array([entry.truth for entry in read_folder(tmp_path / "out", tiny.manifest)])
-    errors = np.abs(found - factor_values(trained.factors, styles.numpy())) / [
+    found = np.array([entry.truth for entry in read_labels(tmp_path / "out", tiny.manifest)])
+    errors = np.abs(found - Axes.of(trained.factors, styles.shape[1]).values(styles.numpy())) / [
         f.range / 6 for f in trained.factors
     ]
     assert np.median(errors) < 0.4
