@@ -18,11 +18,14 @@ class _Axis:
     def __init__(self, table: Value) -> None:
         self.size, self.block, self.blocks, self.start = ((table + 8 * i).load(INDEX) for i in range(4))
         self._taps = table + 32
+        self.end = self._taps + self.size * 12
 
-    def tap(self, output: Value, which: int, lanes: int) -> tuple[Value, Value]:
-        """The first or the second block of an output, and its share in every lane."""
-        at = self._taps + output * 16 + 8 * which
-        return at.load(WORD).cast("zext", INDEX), (at + 4).load(vector(FLOAT, 1)).pick([0] * lanes)
+    def before(self, output: Value) -> Value:
+        return (self._taps + output * 12).load(WORD).cast("zext", INDEX)
+
+    def share(self, output: Value, which: int, lanes: int) -> Value:
+        """Of an output's first or second block, in every lane."""
+        return (self._taps + output * 12 + 4 + 4 * which).load(vector(FLOAT, 1)).pick([0] * lanes)
 
 
 def _sum_rows(first: Value, pitch: Value, count: Value, length: Value, sums: Value) -> None:
@@ -45,41 +48,28 @@ def _rounded(pixel: Value, order: list[int]) -> Value:
     return low_bytes.cast("bitcast", WORD)
 
 
-def resample(
-    source: Value,
-    pitch: Value,
-    step: Value,
-    length: Value,
-    row_table: Value,
-    column_table: Value,
-    scratch: Value,
-    line_pitch: Value,
-    out: Value,
-    channels: Value,
-    keep: Value,
-    swap: Value,
-    colours: Value,
-    totals: Value,
-) -> None:
+def resample(job: Value, source: Value, scratch: Value, out: Value, colours: Value, totals: Value) -> None:
     """Resize rows of `length` bytes, with pixels `step` apart, to `out`, which needs three bytes to spare.
 
     Without `colours` [5, 4], `keep` masks each pixel's bytes, and `swap` exchanges its first and third.
     With them, `pixel @ colours[:4] + colours[4]` is added to `totals` [h, w, 4], and `out` is that sum.
     `scratch` is zeros: 80 bytes, and four lines.
     """
-    rows, columns = _Axis(row_table), _Axis(column_table)
+    pitch, step, length, line_pitch, channels, keep, swap = ((job + 8 * i).load(INDEX) for i in range(7))
+    rows = _Axis(job + 56)
+    columns = _Axis(rows.end)
     # Neighbouring outputs share a block of rows, so the last even and the last odd block's sums are kept.
     sums = (scratch + 16 + 63) & -64  # aligned to a cache line
     line, blocks = sums + line_pitch * 2, sums + line_pitch * 3
     with rows.size.times() as y:
         parts = []
         for which in range(2):
-            block, share = rows.tap(y, which, _LANES)
+            block = (rows.before(y) + which).at_most(rows.blocks - 1)
             held, kept = scratch + (block & 1) * 8, sums + (block & 1) * line_pitch
             with held.load(INDEX).compare("!=", block + 1).then():
                 held.store(block + 1)
                 _sum_rows(source + (rows.start + block * rows.block) * pitch, pitch, rows.block, length, kept)
-            parts.append((kept, share))
+            parts.append((kept, rows.share(y, which, _LANES)))
         with (length * 4).times(4 * _LANES) as at:
             above, below = ((kept + at).load(_FLOATS) * share for kept, share in parts)
             (line + at).store(above + below)
@@ -94,8 +84,8 @@ def resample(
         pixels, done = line.unless(wide, blocks), y * columns.size
 
         def pixel(x: Value) -> Value:
-            taps = (columns.tap(x, which, 4) for which in range(2))
-            left, right = ((pixels + block * spacing).load(_PIXEL) * share for block, share in taps)
+            at = pixels + columns.before(x) * spacing  # past the last block is scratch, whose share is zero
+            left, right = ((at + spacing * i).load(_PIXEL) * columns.share(x, i, 4) for i in range(2))
             return left + right
 
         plain, mask = colours.compare("==", 0), keep.cast("trunc", WORD)

@@ -6,6 +6,7 @@ the definition, from which the host's kernel, the GPU's graph and a frozen model
 """
 
 import ctypes
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -40,8 +41,7 @@ class Taps:
     def table(self) -> bytes:
         """As the kernel reads it."""
         head = np.array([len(self.before), self.block, self.blocks, self.start], np.int64)
-        first, second = self.shares.view(np.int32)
-        return head.tobytes() + np.stack([self.before, first, self.after, second], 1).tobytes()
+        return head.tobytes() + np.stack([self.before, *self.shares.view(np.int32)], 1).tobytes()
 
 
 @lru_cache(maxsize=2048)  # a detector's boxes come in many sizes
@@ -74,35 +74,44 @@ def compiled() -> list[Callable[..., None]]:
     return jit.compile_kernels(kernels.resample, kernels.widen)
 
 
-def _address(own: NDArray[Any]) -> int:
+def _address(own: NDArray[Any] | bytearray) -> int:
     """Three times as quick as `own.ctypes.data`, for a writable and contiguous array."""
     return ctypes.addressof(ctypes.c_char.from_buffer(own))  # pyright: ignore[reportArgumentType]
 
 
-def _blank(size: tuple[int, int], channels: int, spare: int = 3) -> Pixels:
+def _blank(shape: tuple[int, ...], spare: int = 3) -> Pixels:
     """The kernel writes each pixel as four bytes, so the last one needs room."""
-    return np.ndarray((*size, channels), np.uint8, np.empty(size[0] * size[1] * channels + spare, np.uint8))
+    return np.ndarray(shape, np.uint8, np.empty(shape[0] * shape[1] * shape[2] + spare, np.uint8))
+
+
+@lru_cache(maxsize=64)
+def _job(
+    shape: tuple[int, ...], pitch: int, step: int, out: tuple[int, ...], keep: int, swap: bool
+) -> tuple[bytes, int]:
+    """What the kernel needs besides addresses, and the bytes of its scratch. A camera repeats one job."""
+    height, width, channels = shape
+    if not (channels <= 4 and all(shape) and all(out)):
+        raise ValueError(f"cannot resize {shape} to {out}")
+    length = max((width - 1) * step + channels, CHUNK)
+    line = 4 * CHUNK * (length // CHUNK + 2)
+    numbers = struct.pack("7q", pitch, step, length, line, out[2], keep, swap)
+    return numbers + taps(height, out[0]).table + taps(width, out[1]).table, 80 + 4 * line
 
 
 def _run(
     pixels: Pixels, out: Pixels, keep: int, swap: bool, colours: bytes | None = None, totals: int = 0
 ) -> None:
-    height, width, channels = pixels.shape
-    if pixels.dtype != np.uint8 or not 0 < channels <= 4 or not pixels.size or not out.size:
-        raise ValueError(f"cannot resize {pixels.dtype} {pixels.shape} to {out.shape}")
-    pitch, step, channel_step = pixels.strides
-    length = (width - 1) * step + channels
-    if not channels <= step <= 4 or (channels > 1 and channel_step != 1) or length < CHUNK:
+    shape, (pitch, step, channel_step) = pixels.shape, pixels.strides
+    if pixels.dtype.type is not np.uint8:
+        raise ValueError(f"cannot resize {pixels.dtype} pixels")
+    if not shape[2] <= step <= 4 or (shape[2] > 1 and channel_step != 1) or (shape[1] - 1) * step < CHUNK:
         # A short row is read on into the next ones, so the last needs room.
-        compact = _blank((height, width), channels, spare=CHUNK)
+        compact = _blank(shape, spare=CHUNK)
         compact[...] = pixels
-        pixels, pitch, step, length = compact, width * channels, channels, max(width * channels, CHUNK)
-    line = (length // CHUNK + 2) * CHUNK
-    scratch = np.zeros(20 + 4 * line, np.float32)
-    tables = taps(height, out.shape[0]).table, taps(width, out.shape[1]).table
-    source = pixels.ctypes.data, pitch, step, length
-    target = _address(out), out.shape[2], keep, swap, colours, totals
-    compiled()[0](*source, *tables, _address(scratch), 4 * line, *target)
+        pixels, pitch, step = compact, shape[1] * shape[2], shape[2]
+    job, size = _job(shape, pitch, step, out.shape, keep, swap)
+    scratch = bytearray(size)
+    compiled()[0](job, pixels.ctypes.data, _address(scratch), _address(out), colours, totals)
 
 
 def _pair(size: Size) -> tuple[int, int]:
@@ -113,7 +122,7 @@ def resize(pixels: Pixels, size: Size) -> Pixels:
     """uint8 [H, W, C] to `size`, for up to four channels. A picture of that size is returned as it is."""
     if pixels.shape[:2] == _pair(size):
         return pixels
-    out = _blank(_pair(size), pixels.shape[2])
+    out = _blank((*_pair(size), pixels.shape[2]))
     _run(pixels, out, 0xFFFFFFFF, False)
     return out
 
@@ -128,14 +137,14 @@ def resize_rgb(pixels: Pixels, shape: tuple[int, int, int], bgr: bool) -> Pixels
         return out
     if pixels.strides[2] == -1:  # `frame[..., ::-1]`, the usual way to turn OpenCV's frames into RGB
         pixels, bgr = pixels[..., 2::-1], not bgr
-    out = _blank(shape[:2], shape[2])
+    out = _blank(shape)
     _run(pixels, out, 0x00FFFFFF, bgr)
     return out
 
 
 def blend(planes: Sequence[tuple[Pixels, NDArray[np.float32]]], shape: tuple[int, int, int]) -> Pixels:
     """A new frame of `shape`: the sum of resized planes, each through its `colour_table`."""
-    out, totals = _blank(shape[:2], shape[2]), np.zeros((*shape[:2], 4), np.float32)
+    out, totals = _blank(shape), np.zeros((*shape[:2], 4), np.float32)
     for samples, colours in planes:
         _run(samples, out, 0, False, colours.tobytes(), _address(totals))
     return out
