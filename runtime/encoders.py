@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice, tee
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,7 +12,7 @@ from .bundle.folder import Bundle
 from .bundle.graphs import BATCH, BATCHES, Runner
 from .errors import CalibrationError, EngineWarning, SemintError
 from .guarantee.calibrated import Calibrated
-from .inputs.batches import Pair
+from .inputs.batches import TURN, Pair
 from .inputs.device_frames import FrameRunner
 from .inputs.frames import Pixels, Region
 from .inputs.images import ImageLike
@@ -92,14 +92,11 @@ class Encoders:
             with self._turns:
                 runner, calibrated = self._best(len(waiting))
                 part, waiting = waiting[: len(runner.input)], waiting[len(runner.input) :]
-                np.concatenate(part, out=runner.input[: len(part)].reshape(-1, *part[0].shape[1:]))
-                if self.gpu:  # the next frames are prepared while these run
-                    cast(FrameRunner, runner).start()
-                    try:
-                        waiting += islice(frames, BATCH - len(waiting))
-                    finally:
-                        outputs = cast(FrameRunner, runner).wait()[: len(part)].copy()
+                if self.gpu and len(part) == BATCH:  # further frames are prepared while these run
+                    rows, kept = tee(chain(part, islice(frames, TURN - BATCH)))
+                    outputs, part = cast(FrameRunner, runner).run_rows(rows), list(kept)
                 else:
+                    np.concatenate(part, out=runner.input[: len(part)].reshape(-1, *part[0].shape[1:]))
                     outputs = runner.run()[: len(part)].copy()
             results += calibrated.results(outputs, part)
             waiting += islice(frames, BATCH - len(waiting))

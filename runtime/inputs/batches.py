@@ -17,7 +17,10 @@ from .images import ImageLike, read_mask
 from .layouts import Layout, is_yuv
 from .prefetch import is_file
 from .preprocess import prepare
-from .resize import resize_rgb
+from .resize import copy_rgb
+
+TURN = 16 * BATCH
+"""The most frames that a GPU runs in one turn."""
 
 Pair = tuple[Any, ImageLike | None]
 """An image and its mask."""
@@ -56,10 +59,15 @@ def is_stack(rules: Preprocessing, images: object) -> bool:
 
 
 def unstacked(rules: Preprocessing, stack: Pixels) -> Iterator[Pixels]:
-    """With nothing to resize, a whole batch is copied as one tall picture."""
-    for start in range(0, len(stack), BATCH):
-        tall = stack[start : start + BATCH].reshape(-1, rules.width, 3)
-        yield from resize_rgb(tall, (len(tall), *rules.shape[1:]), bgr=False).reshape(-1, *rules.shape)
+    """With nothing to resize, a whole batch is copied as one tall picture.
+
+    Many batches share an allocation, since NumPy maps a large one with far fewer page faults.
+    """
+    for start in range(0, len(stack), TURN):
+        block = np.ascontiguousarray(stack[start : start + TURN])
+        frames = np.empty((len(block), *rules.shape), np.uint8)
+        for first in range(0, len(block), BATCH):
+            yield from copy_rgb(block[first : first + BATCH], frames[first : first + BATCH])
 
 
 def prepare_each(

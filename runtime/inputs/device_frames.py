@@ -61,12 +61,6 @@ class FrameRunner(Protocol):
         """Compile now for arrays of this shape, and for all smaller ones."""
         ...
 
-    def start(self) -> None:
-        """The first half of `run`. The input must stay unchanged until `wait` returns."""
-        ...
-
-    def wait(self) -> NDArray[Any]: ...
-
 
 class _DLTensor(ctypes.Structure):
     """The start of dlpack.h's DLManagedTensor."""

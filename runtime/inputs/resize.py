@@ -127,14 +127,19 @@ def resize(pixels: Pixels, size: Size) -> Pixels:
     return out
 
 
+def copy_rgb(pixels: Pixels, out: Pixels) -> Pixels:
+    """Contiguous [..., 3] into contiguous [..., 3 or 4], which is returned. A fourth channel comes out zero."""
+    if out.shape[-1] == 4 and pixels.size >= CHUNK:
+        compiled()[1](pixels.ctypes.data, pixels.size // 3, _address(out))
+    else:
+        out[..., :3], out[..., 3:] = pixels, 0
+    return out
+
+
 def resize_rgb(pixels: Pixels, shape: tuple[int, int, int], bgr: bool) -> Pixels:
     """[H, W, 3 or 4] -> a new RGB frame of `shape`. A fourth channel is ignored, and comes out zero."""
-    if pixels.shape == (*shape[:2], 3) and not bgr and pixels.flags.c_contiguous and pixels.size >= CHUNK:
-        if shape[2] == 3:
-            return pixels.copy()
-        out = np.empty(shape, np.uint8)
-        compiled()[1](pixels.ctypes.data, shape[0] * shape[1], _address(out))
-        return out
+    if pixels.shape == (*shape[:2], 3) and not bgr and pixels.flags.c_contiguous:
+        return copy_rgb(pixels, np.empty(shape, np.uint8))
     if pixels.strides[2] == -1:  # `frame[..., ::-1]`, the usual way to turn OpenCV's frames into RGB
         pixels, bgr = pixels[..., 2::-1], not bgr
     out = _blank(shape)

@@ -27,7 +27,7 @@ from semint.runtime.backends.gpu import cuda as cuda_backend
 from semint.runtime.backends.gpu import ingest
 from semint.runtime.backends.gpu.cudart import Resources
 from semint.runtime.backends.gpu.runner import GpuRunner
-from semint.runtime.bundle.graphs import BATCH, Graph
+from semint.runtime.bundle.graphs import Graph
 from semint.runtime.bundle.manifest import Preprocessing
 from semint.runtime.inputs.preprocess import prepare
 
@@ -270,14 +270,12 @@ def test_a_call_is_one_graph_launch_and_matches_the_cpu(served, cuda, tiny):
         np.testing.assert_allclose(result.point, cpu.predict(IMAGE).point, atol=1e-3)
 
 
-@pytest.mark.parametrize("backend", ["tensorrt", "cuda"])
-def test_the_host_works_between_start_and_wait(cuda, deployed, backend):
-    with closing(Engine(backend, "fp32").open(deployed, "encoder", batch=BATCH)) as runner:
-        runner.input[...] = 200
-        cuda.calls.clear()
-        runner.start()
-        assert "cudaStreamSynchronize" not in cuda.calls
-        assert np.array_equal(runner.wait().copy(), runner.run())
+def test_a_long_batch_gives_each_frames_own_result(served):
+    images = np.random.default_rng(7).integers(0, 256, (275, 32, 32, 3), np.uint8)
+    results = served.predict_batch(images)
+    assert np.array_equal([result.frame[..., :3] for result in results], images)
+    for index in (0, 15, 16, 255, 256, 274):
+        np.testing.assert_allclose(ends(results[index]), ends(served.predict(images[index])), atol=1e-3)
 
 
 @pytest.mark.parametrize("count", [1, 4, 5, 13])

@@ -65,15 +65,6 @@ class GpuRunner:
                 self._launch_in_place = resources.replay(finish, stream)
             unless_built.pop_all()
 
-    def start(self) -> None:
-        with OnDevice(self._resources.device):
-            self._launch()
-
-    def wait(self) -> NDArray[Any]:
-        with OnDevice(self._resources.device):
-            call("cudaStreamSynchronize", self.stream)
-        return self._output
-
     def run(self) -> NDArray[Any]:
         with OnDevice(self._resources.device):
             try:
