@@ -36,13 +36,16 @@ def listed_regions(boxes: Any) -> list[Region]:
 
 def _covered(start: float, length: float, limit: int) -> tuple[int, int]:
     """The first pixel and the number of pixels of a stretch of one axis, cut to the picture."""
-    first = min(max(math.floor(start + 0.5), 0), limit - 1)
-    return first, max(min(math.floor(start + length + 0.5), limit) - first, 1)
+    first, end = math.floor(start + 0.5), math.floor(start + length + 0.5)
+    if not 0 <= first < end <= limit:
+        first = min(max(first, 0), limit - 1)
+        end = max(min(end, limit), first + 1)
+    return first, end - first
 
 
 def _centred(first: int, length: int, kept: int, step: int) -> slice:
-    kept = max(kept // step, 1) * step
-    first = (first + max(length - kept, 0) // 2) // step * step
+    kept = (kept // step or 1) * step
+    first = (first + (length - kept) // 2 * (length > kept)) // step * step
     return slice(first, first + kept)
 
 

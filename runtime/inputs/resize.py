@@ -139,7 +139,7 @@ def copy_rgb(pixels: Pixels, out: Pixels) -> Pixels:
 def resize_rgb(pixels: Pixels, shape: tuple[int, int, int], bgr: bool) -> Pixels:
     """[H, W, 3 or 4] -> a new RGB frame of `shape`. A fourth channel is ignored, and comes out zero."""
     if pixels.shape == (*shape[:2], 3) and not bgr and pixels.flags.c_contiguous:
-        return copy_rgb(pixels, np.empty(shape, np.uint8))
+        return pixels.copy() if shape[2] == 3 else copy_rgb(pixels, np.empty(shape, np.uint8))
     if pixels.strides[2] == -1:  # `frame[..., ::-1]`, the usual way to turn OpenCV's frames into RGB
         pixels, bgr = pixels[..., 2::-1], not bgr
     out = _blank(shape)
