@@ -32,6 +32,8 @@ from .workload import Workload
 Line = tuple[str, str, float]
 """The job, its size, and milliseconds."""
 
+_SCALES = (1, 10)
+
 
 def _once(work: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -41,7 +43,10 @@ def _once(work: Callable[[], object]) -> float:
 
 def _command(*arguments: object) -> float:
     command = [sys.executable, "-m", "semint.cli", *map(str, arguments)]
-    return _once(lambda: subprocess.run(command, check=True, capture_output=True))
+    start, done = time.perf_counter(), subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"semint {arguments[0]} failed: {done.stderr}")
+    return 1000 * (time.perf_counter() - start)
 
 
 def _jpeg(scene: Pixels, size: tuple[int, int]) -> bytes:
@@ -68,7 +73,7 @@ def _serving() -> Iterator[Line]:
             add("predict, PIL image", size, model.predict, Image.fromarray(frame))
         for size in ((1280, 960), (4032, 3024)):
             add("predict, JPEG", size, model.predict, _jpeg(scenes[0], size))
-        for scale in (1, 10):
+        for scale in _SCALES:
             boxes = Workload.of(model.bundle, (1920, 1080), boxes=8 * scale)
             calls["predict_regions, 1080p", f"{8 * scale} boxes"] = boxes.on(model)
             add("predict_batch", 100 * scale, model.predict_batch, scenes * scale)
@@ -94,7 +99,7 @@ def _arrays() -> Iterator[Line]:
 
 def _commands(folder: Path) -> Iterator[Line]:
     scene = np.asarray(Image.fromarray(Bundle.open("road").probes()[0, ..., :3]).resize((1280, 720)))
-    for scale, frame in ((1, "608x342"), (10, "1920x1080")):
+    for scale, frame in zip(_SCALES, ("608x342", "1920x1080"), strict=False):
         n, data, video = 500 * scale, folder / f"sample{scale}", folder / f"drive{scale}.mp4"
         yield (
             "semint sample",
@@ -132,7 +137,7 @@ def _foreign_model(file: Path) -> None:
 def _labelled(folder: Path) -> Iterator[Line]:
     """On the folders that `_commands` wrote. A few steps leave what grows with the folder: reading it."""
     _foreign_model(folder / "foreign.onnx")
-    for scale in (1, 10):
+    for scale in _SCALES:
         data, run, rows = folder / f"sample{scale}", folder / f"labelled{scale}", f"{500 * scale} rows"
         training = "train", data, "--factor", "offset", "--set", "encoder.steps=10", "--out", run
         yield "semint train DIR, 10 steps", rows, _command(*training)
@@ -142,7 +147,7 @@ def _labelled(folder: Path) -> Iterator[Line]:
 
 
 def _training(run: Path, folder: Path) -> Iterator[Line]:
-    for scale in (1, 10):
+    for scale in _SCALES:
         yield (
             "semint export",
             f"-n {500 * scale}",
