@@ -122,15 +122,27 @@ def freeze(
     ] = None,
     backend: options.Backend = "onnxruntime",
     precision: options.Precision = "fp32",
+    tolerance: Annotated[
+        float | None,
+        Option(
+            help="How far a host may stray, as a share of the width. By default 0.0025, or 0.02 on a GPU."
+        ),
+    ] = None,
     threads: options.Threads = None,
 ) -> None:
     """Write one ONNX file with an engine's calibration and the domain check inside, for C++ or a server."""
     from .. import export
 
     frozen = export.freeze(
-        bundle, out, frame=frame_size(frame), backend=backend, precision=precision, threads=threads
+        bundle,
+        out,
+        frame=frame_size(frame),
+        backend=backend,
+        precision=precision,
+        tolerance=tolerance,
+        threads=threads,
     )
     print(frozen.guarantee)
     tell(f"Wrote {frozen.model}, for RGB frames of {frozen.frame[0]}x{frozen.frame[1]}.")
-    tell(f"It gives what `semint predict {frozen.engine.options}` does, and the guarantee is that engine's.")
+    tell(f"Its calibration is that of `semint predict {frozen.engine.options}`.")
     tell(f"Replay {frozen.probes} when your program starts, to check that its runtime computes the same.")

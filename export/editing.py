@@ -10,6 +10,8 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
+from ..runtime.backends.engines import usable_cpus
+
 Operand = str | ArrayLike
 """A tensor's name, or a constant."""
 Shape = Sequence[int | str] | None
@@ -18,6 +20,7 @@ Shape = Sequence[int | str] | None
 def open_session(model: onnx.ModelProto, folded: Path | None = None) -> Any:
     """An ONNX Runtime session on the CPU, which can also save the model with its constants `folded`."""
     options = ort.SessionOptions()
+    options.intra_op_num_threads = usable_cpus()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if folded is not None:

@@ -12,6 +12,7 @@ from ..editing import Editor
 
 _MISSED = 0.1  # the share that the raw quantiles aim to miss; calibration then scales them to any alpha
 _COMPONENTS, _FOLDS = 8, 5
+_FAINTEST = 0.01
 _KNOTS = (0, 0.1, 0.3, 0.5, 0.7, 0.9)
 _PENALTIES = (np.inf, 0.03, 0.003)  # the first leaves one constant for each side
 _LEAST_GAIN = 0.98
@@ -42,9 +43,10 @@ class Spreads:
 
 
 def _components(activations: Floats) -> Floats:
-    """[channels, _COMPONENTS or fewer]: the leading principal directions."""
+    """[channels, a few]: the leading principal directions, less faint ones, in which int8's rounding would dominate."""
     centred = activations - activations.mean(0, dtype=np.float64)
-    return np.linalg.eigh(centred.T @ centred)[1][:, -_COMPONENTS:]
+    variances, directions = np.linalg.eigh(centred.T @ centred)
+    return directions[:, variances > _FAINTEST * variances[-1]][:, -_COMPONENTS:]
 
 
 def _fit_side(design: Floats, excess: Floats, penalty: float) -> Floats:

@@ -81,9 +81,6 @@ def _with_encoders(bundle: Bundle, exact: onnx.ModelProto, frames: Pixels) -> Bu
     except EngineError as error:
         log.warning("TensorRT may refuse what the CPU engines run: %s", error)
     bundle = with_graph(bundle, "encoder.fp32.onnx", exact, linted=False)
-    if any(node.op_type == "DequantizeLinear" for node in exact.graph.node):
-        log.info("The model is already quantised, and is served as it is under the name fp32")
-        return bundle
     makers: dict[str, Callable[[], Iterable[Named]]] = {
         "fp16": lambda: narrow_encoders(bundle, exact, in_fp16(exact, frames[::8]), False, frames),
         "int8": lambda: narrow_encoders(bundle, exact, None, True, frames),

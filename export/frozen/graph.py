@@ -7,7 +7,7 @@ from onnx import TensorProto
 from ...runtime.bundle.graphs import INPUT, OUTPUT
 from ...runtime.bundle.manifest import Preprocessing
 from ...runtime.guarantee.calibrated import Calibrated
-from ...runtime.guarantee.intervals import FLOOR, TOLERANCE
+from ...runtime.guarantee.intervals import FLOOR
 from ...runtime.inputs.frames import fit_box
 from ...runtime.inputs.resize import Taps, taps
 from ..editing import Editor
@@ -44,7 +44,7 @@ def _resized(editor: Editor, x: str, rules: Preprocessing, height: int, width: i
     return editor.add("Round", _interpolated(editor, sums, across, 2, 4))
 
 
-def _intervals(editor: Editor, output: str, calibrated: Calibrated) -> None:
+def _intervals(editor: Editor, output: str, calibrated: Calibrated, tolerance: float) -> None:
     """`Widener`, and `Interval`'s open ends."""
     widen, factors = calibrated.widen, calibrated.factors
     lower, point, upper = (
@@ -55,7 +55,7 @@ def _intervals(editor: Editor, output: str, calibrated: Calibrated) -> None:
         sides = [editor.add("Mul", side, widen.lam) for side in sides]
     else:
         sides = [editor.add("Relu", editor.add("Add", side, widen.lam)) for side in sides]
-    padding = editor.add("Mul", editor.add("Add", *sides), TOLERANCE)
+    padding = editor.add("Mul", editor.add("Add", *sides), tolerance)
     editor.add("Identity", point, out="point")
     for i, (name, move, passes) in enumerate(
         (("lower", "Sub", "LessOrEqual"), ("upper", "Add", "GreaterOrEqual"))
@@ -83,9 +83,14 @@ def _domain(editor: Editor, output: str, calibrated: Calibrated) -> None:
 
 
 def frozen_graph(
-    encoder: onnx.ModelProto, rules: Preprocessing, calibrated: Calibrated, height: int, width: int
+    encoder: onnx.ModelProto,
+    rules: Preprocessing,
+    calibrated: Calibrated,
+    height: int,
+    width: int,
+    tolerance: float,
 ) -> onnx.ModelProto:
-    """uint8 RGB [batch, height, width, 3] -> `ENDS` and `FLAGS`."""
+    """uint8 RGB [batch, height, width, 3] -> `ENDS` and `FLAGS`. Each end is padded by `tolerance` of the width."""
     encoder = onnx.compose.add_prefix(encoder, "encoder/")
     editor, count = Editor(encoder, "frozen"), len(calibrated.factors)
     # TensorRT takes uint8 only straight into a Cast. The encoder's own Cast then receives floats.
@@ -96,7 +101,7 @@ def frozen_graph(
         editor.add("Pad", x, [0, 0, 0, 0, 0, 0, 0, 1])  # no pixel is missing
     editor.rename_last(f"encoder/{INPUT}")
     editor.keep(encoder.graph.node)
-    _intervals(editor, f"encoder/{OUTPUT}", calibrated)
+    _intervals(editor, f"encoder/{OUTPUT}", calibrated, tolerance)
     _domain(editor, f"encoder/{OUTPUT}", calibrated)
     outputs = dict.fromkeys(ENDS, (TensorProto.FLOAT, ["batch", count]))
     outputs |= {name: (TensorProto.BOOL, ["batch", *[count] * (name != "in_domain")]) for name in FLAGS}

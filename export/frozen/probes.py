@@ -50,17 +50,19 @@ def _pictures(model: Model, height: int, width: int) -> Pixels:
     return np.concatenate([pictures, np.zeros_like(pictures[:1])])
 
 
-def record(model: Model, calibrated: Calibrated, height: int, width: int) -> Probes:
-    """What `predict` gives on the model's engine, give or take the tolerance that the served ends are padded by."""
+def record(model: Model, calibrated: Calibrated, height: int, width: int, tolerance: float) -> Probes:
+    """What `predict` gives on the model's engine, give or take the `tolerance` that the frozen ends are padded by."""
     pictures, rules = _pictures(model, height, width), model.bundle.manifest.preprocessing
     widen, layout, detector, bounds = calibrated.widen, calibrated.layout, calibrated.detector, []
     with closing(model.engine.open(model.bundle, "encoder", model.threads)) as encoder:
         for frame in enlarged(pictures, height, width):
             result, output = model.predict(frame), run_one(encoder, prepare(rules, frame))
             lower, point, upper = output[layout.quantiles]
-            slack = TOLERANCE * reach(half_widths(point, lower, upper), widen.lam, widen.scaling).sum(0)
-            slack += 4 * np.spacing(np.abs(point))
-            ends = np.concatenate([result.lower, result.point, result.upper])
+            extent = reach(half_widths(point, lower, upper), widen.lam, widen.scaling).sum(0)
+            more = (tolerance - TOLERANCE) * extent  # than `predict` pads by
+            lower, upper = widen.within_limits(result.lower - more, result.upper + more)
+            ends = np.concatenate([lower, result.point, upper])
+            slack = tolerance * extent + 4 * np.spacing(np.abs(point))
             least, most = (np.append(ends + sign * np.tile(slack, 3), result.in_domain) for sign in (-1, 1))
             if (
                 detector

@@ -21,12 +21,15 @@ from ...runtime.bundle.graphs import INPUT, Graph, run_one
 from ...runtime.bundle.manifest import encode
 from ...runtime.errors import EngineError, InputError
 from ...runtime.guarantee.calibrated import Calibrated
+from ...runtime.guarantee.intervals import TOLERANCE
 from ...runtime.inputs.images import check_size
 from ..metadata import describe
 from .graph import frozen_graph, packed
 from .probes import Probes, enlarged, record
 
 _CANDIDATE = "encoder.frozen.onnx"
+_GPU_TOLERANCE = 0.02  # two TensorRT plans of one fp16 network differed by 0.005 on an H100
+_MOST_TOLERANCE = 0.1
 
 
 class Frozen(NamedTuple):
@@ -53,11 +56,11 @@ def _check(frozen: onnx.ModelProto, model: Model, probes: Probes, height: int, w
     if not np.all((probes.least <= found) & (found <= probes.most)):
         raise EngineError(
             f"on {model.engine} the frozen graph does not reproduce `predict`, so the calibration would not "
-            "apply to it: freeze with --precision fp32"
+            "apply to it: raise --tolerance, or use --precision fp32"
         )
 
 
-def _describe(frozen: onnx.ModelProto, model: Model, probes: bytes) -> None:
+def _describe(frozen: onnx.ModelProto, model: Model, probes: bytes, tolerance: float) -> None:
     engine = f"{model.engine} ({model.engine.describe()})"
     condition = (
         f"It was calibrated on {engine}. It holds only where `in_domain` is true, "
@@ -73,6 +76,7 @@ def _describe(frozen: onnx.ModelProto, model: Model, probes: bytes) -> None:
         "promise": model.promise.model_dump_json(),
         "engine": str(model.engine),
         "engine_version": model.engine.describe(),
+        "tolerance": str(tolerance),
         "fit": model.bundle.manifest.preprocessing.fit,
         "bundle": json.loads(encode(model.bundle.manifest))["checksum"],
         "probes": hashlib.sha256(probes).hexdigest(),
@@ -87,12 +91,14 @@ def freeze(
     frame: tuple[int, int] | None = None,
     backend: str = "onnxruntime",
     precision: str = "fp32",
+    tolerance: float | None = None,
     threads: int | None = None,
 ) -> Frozen:
     """Write one engine's encoder, calibration and domain check as an ONNX file, with a .probes file beside it.
 
     With `frame`, (width, height), the file also crops and resizes frames of that size. The default engine
-    is the one that other runtimes reproduce most closely.
+    is the one that other runtimes reproduce most closely. `tolerance` is how far a host may stray from that
+    engine, as a share of an interval's width, and each end is padded by as much.
     """
     path = Path(out)
     if path.suffix.lower() != ".onnx":
@@ -104,14 +110,19 @@ def freeze(
         )
     if frame is not None:
         check_size(*(max(side, 0) for side in frame))
+    if tolerance is not None and not TOLERANCE <= tolerance <= _MOST_TOLERANCE:
+        raise InputError(
+            f"the tolerance must be {TOLERANCE} to {_MOST_TOLERANCE}, as a share of an interval's width"
+        )
     with load(bundle, backend=backend, precision=precision, threads=threads) as model:
         rules, calibrated = model.bundle.manifest.preprocessing, Calibrated(model.bundle, model.calibration)
+        tolerance = tolerance or (_GPU_TOLERANCE if model.engine.on_gpu else TOLERANCE)
         width, height = frame or (rules.width, rules.height)
         encoder = onnx.load_from_string(model.bundle.read(model.engine.file("encoder")))
-        frozen = frozen_graph(encoder, rules, calibrated, height, width)
-        probes = record(model, calibrated, height, width)
+        frozen = frozen_graph(encoder, rules, calibrated, height, width, tolerance)
+        probes = record(model, calibrated, height, width, tolerance)
         _check(frozen, model, probes, height, width)
-        _describe(frozen, model, probes.encode())
+        _describe(frozen, model, probes.encode(), tolerance)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_file(beside, probes.encode())
     write_file(path, frozen.SerializeToString())

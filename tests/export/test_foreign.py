@@ -154,6 +154,10 @@ def small(body="y = Gemm(pooled, w)", inputs="float[1,3,12,16] x", weight=1.0):
         (small(inputs="float[1,3,12,3] x"), "--layout"),
         (small(inputs="float[n,c,h,w] x"), "--layout"),
         (small(inputs="float[1,3,24,32] x"), "leave out --size"),
+        (
+            small("q, scale, zero = DynamicQuantizeLinear(pooled)  y = DequantizeLinear(q, scale, zero)"),
+            "float model",
+        ),
         (small("y = mine.Head(pooled)"), "cannot run the model"),
         (small("z = Gemm(pooled, w)  noise = RandomNormalLike(z)  y = Add(z, noise)"), "random"),
         (

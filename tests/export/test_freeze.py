@@ -140,7 +140,7 @@ def test_every_kind_of_promise(promise, exact, scenes):
     raw = open_session(encoder).run(
         None, {"input": np.stack([prepare(manifest.preprocessing, f) for f in frames])}
     )[0]
-    found = run(graph.frozen_graph(encoder, manifest.preprocessing, calibrated, 128, 128), frames)
+    found = run(graph.frozen_graph(encoder, manifest.preprocessing, calibrated, 128, 128, TOLERANCE), frames)
     assert_same(found, [calibrated.result(row, None) for row in raw])
     assert found["upper_open"].any() and not found["lower_open"].all()
 
@@ -156,8 +156,19 @@ def test_int8_freezes_with_its_own_calibration(backend, tiny, tmp_path):
     assert "QuantizeLinear" in {node.op_type for node in model.graph.node}
 
 
+def test_a_wider_tolerance_is_paid_for_in_width(exact, scenes, tmp_path):
+    frames = camera_frames(scenes, SIZES[0])[:-1]
+    usual, wide = (
+        run(onnx.load(freeze("road", tmp_path / "m.onnx", tolerance=t).model), frames) for t in (None, 0.05)
+    )
+    ratios = (wide["upper"] - wide["lower"]) / (usual["upper"] - usual["lower"])
+    assert np.median(ratios) == pytest.approx(1.1 / (1 + 2 * TOLERANCE), rel=1e-3)
+    with pytest.raises(InputError, match="tolerance must be"):
+        freeze("road", tmp_path / "m.onnx", tolerance=0.0)
+
+
 def test_a_graph_that_strays_from_predict_is_never_written(monkeypatch, tmp_path):
-    monkeypatch.setattr(graph, "TOLERANCE", -TOLERANCE)
+    monkeypatch.setattr(graph, "FLOOR", 0.1)
     with pytest.raises(EngineError, match="does not reproduce"):
         freeze("road", tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
