@@ -116,5 +116,8 @@ def packed(frozen: onnx.ModelProto) -> onnx.ModelProto:
     editor.keep(rest)
     in_domain = editor.add("Unsqueeze", editor.add("Cast", "in_domain", to=TensorProto.FLOAT), [1])
     editor.add("Concat", *ENDS, in_domain, axis=1, out=OUTPUT)
+    count = frozen.graph.output[0].type.tensor_type.shape.dim[1].dim_value
     shape = [axis.dim_param or axis.dim_value for axis in image.shape.dim]
-    return editor.finish({INPUT: (TensorProto.UINT8, shape)}, {OUTPUT: (TensorProto.FLOAT, None)})
+    return editor.finish(
+        {INPUT: (TensorProto.UINT8, shape)}, {OUTPUT: (TensorProto.FLOAT, ["batch", 3 * count + 1])}
+    )
