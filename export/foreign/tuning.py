@@ -63,7 +63,11 @@ class Tuning:
         points = values[:, middle_columns(columns)].mean(1, dtype=float)
         if not all(np.isfinite(part).all() for part in (points, *activations)):
             raise InputError("the model's output is not finite for some pictures: check --pixels")
-        for factor, column in zip(factors, truth[recorded].T, strict=True):
+        for factor, own, column in zip(factors, columns, truth[recorded].T, strict=True):
+            if (np.diff(values[:, own]) < 0).mean(0).max(initial=0) > 0.5:
+                raise InputError(
+                    f"the quantiles of {factor.name} are mostly crossed: give --output as LOWER,POINT,UPPER"
+                )
             if np.isnan(column).all():
                 raise InputError(
                     f"no tuning row has a label for {factor.name}: mark some as `tune` in a `split` column"
@@ -85,7 +89,7 @@ class Tuning:
         if not any(wanted):
             return None
         spreads = fit_spreads(self.points, self.truth, self.activations, self.clips, wanted)
-        for k in np.flatnonzero(wanted):
+        for k in np.flatnonzero(wanted).tolist():
             gain = spreads.gains[k]
             kind = (
                 f"vary with the picture, for {1 - gain:.0%} less width than one constant"

@@ -168,6 +168,12 @@ def test_a_models_own_quantiles_are_scaled(outputs, folder, tmp_path):
     assert 0.12 < missed.mean() < 0.22 and np.ptp(widths) < 0.01 < 0.5 < widths.mean()
 
 
+def test_quantiles_in_the_wrong_order_are_refused(folder, tmp_path):
+    model = save_model(tmp_path / "m.onnx", (0, -0.02, 0.02))
+    with pytest.raises(SemintError, match="mostly crossed"):
+        wrap(model, tmp_path / "b", data=folder, factors=["level"], pixels="0-1", outputs=["0,1,2"], **QUICK)
+
+
 def test_wrong_preprocessing_shows_with_its_remedy(folder, tmp_path, caplog):
     made = wrap(
         folder / "user.onnx",
