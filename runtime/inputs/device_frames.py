@@ -27,7 +27,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 @runtime_checkable
 class FrameRunner(Protocol):
-    """An encoder that crops and resizes frames itself, and that can run while the host does other work."""
+    """An encoder that crops and resizes frames itself, and that runs while the host prepares more."""
 
     def takes(self, image: Any, layout: Layout, regions: Regions = (None,)) -> bool:
         """Whether `image` is on the GPU, or is a host array that is sooner uploaded than resized on the host."""
