@@ -48,8 +48,8 @@ def _parity(model: Model, samples: list[Sample]) -> list[Check]:
         expected
     )
     moved = np.mean(np.abs(found - expected).mean((0, 1)) / np.maximum((upper - lower).mean(0), 1e-30))
-    # A GPU may multiply fp32 as TF32, which has fp16's mantissa.
-    limit = _PARITY["fp16" if model.engine.on_gpu and model.precision == "fp32" else model.precision]
+    # TensorRT-RTX multiplies fp32 as TF32 whatever its flags say, and TF32 has fp16's mantissa.
+    limit = _PARITY["fp16" if model.engine == Engine("tensorrt", "fp32") else model.precision]
     checks = [Check.at_most(f"quantiles' distance from {reference}, in interval widths", moved, limit)]
     if manifest.generator is not None:
         results = [model.predict(sample.pixels, sample.mask) for sample in samples[:3]]

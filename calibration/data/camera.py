@@ -12,8 +12,11 @@ import numpy as np
 
 from ...runtime.bundle.promise import CAMERA, CameraPart
 from ...runtime.errors import InputError
+from ...runtime.inputs.layouts import yuv_to_rgb
 from .dice import Array, Dice
 from .filters import Matrix, filtered, jpeg, ramp, recoloured, rescaled, video
+
+_PALETTE_WORK = 1 << 21  # pixels times colours, so that large pictures get smaller palettes
 
 Change = tuple[CameraPart, float, Callable[[Array, Dice], Array]]
 """The part that it belongs to, the share of frames that get it, and the change."""
@@ -51,12 +54,15 @@ def _shift(pictures: Array, dice: Dice) -> Array:
     return filtered(pictures, *matrices)
 
 
-def _roll(pictures: Array, dice: Dice) -> Array:
+def _warp(pictures: Array, dice: Dice) -> Array:
+    """Roll, and in some frames a lens's barrel or pincushion distortion."""
     xp, (n, channels, height, width) = dice.xp, pictures.shape
     down, across = _places(pictures, dice)
-    angle = _each(pictures, dice, -math.radians(3), math.radians(3))
-    rows = xp.cos(angle) * down + xp.sin(angle) * across + (height - 1) / 2  # [n, 1, H, W]
-    columns = xp.cos(angle) * across - xp.sin(angle) * down + (width - 1) / 2
+    angle = _each(pictures, dice, -math.radians(3), math.radians(3)) * (_each(pictures, dice, 0, 1) < 0.75)
+    bend = _each(pictures, dice, -0.12, 0.12) * (_each(pictures, dice, 0, 1) < 0.4)
+    scale = 1 + bend * ((down**2 + across**2) / max(height, width) ** 2)
+    rows = (xp.cos(angle) * down + xp.sin(angle) * across) * scale + (height - 1) / 2  # [n, 1, H, W]
+    columns = (xp.cos(angle) * across - xp.sin(angle) * down) * scale + (width - 1) / 2
     y, x = rows.clip(0, height - 1.001), columns.clip(0, width - 1.001)
     shown = (abs(y - rows) + abs(x - columns) < 0.5) | (_each(pictures, dice, 0, 1) < 0.5)
     nearest = _each(pictures, dice, 0, 1) < 0.3
@@ -100,6 +106,18 @@ def _motion(pictures: Array, dice: Dice) -> Array:
     )
 
 
+def _denoised(pictures: Array, dice: Dice) -> Array:
+    """Medians of three along each axis, which erase small things and keep edges."""
+    xp, fine = dice.xp, _each(pictures, dice, 0, 1) < 0.4
+    for distance in (1, 2):
+        result = pictures
+        for axis in (2, 3):
+            before, after = xp.roll(result, distance, axis), xp.roll(result, -distance, axis)
+            result = xp.maximum(xp.minimum(before, after), xp.minimum(xp.maximum(before, after), result))
+        pictures = result if distance == 1 else xp.where(fine, pictures, result)
+    return pictures
+
+
 def _exposure(pictures: Array, dice: Dice) -> Array:
     """A gain, and in some frames the darker corners of a lens."""
     down, across = _places(pictures, dice)
@@ -119,7 +137,7 @@ def _identity() -> Matrix:
 
 
 def _colour(pictures: Array, dice: Dice) -> Array:
-    """White balance, saturation, and crosstalk that keeps greys grey, as a wrong YUV matrix does."""
+    """White balance, saturation, and crosstalk that keeps greys grey."""
     n, identity = len(pictures), dice.table(_identity)
 
     def sometimes(reach: float, *shape: int) -> Array:
@@ -128,6 +146,17 @@ def _colour(pictures: Array, dice: Dice) -> Array:
     mixing = sometimes(0.14, 3, 3) + sometimes(0.11, 1, 1) * (1 - identity)
     mixing = identity + mixing - identity * mixing.sum(-1)[..., None]
     return recoloured(pictures, mixing * (1 + sometimes(0.1, 3, 1)))
+
+
+@lru_cache(maxsize=1)
+def _misreadings() -> Matrix:
+    """Video encoded by BT.601 and decoded by BT.709, and the reverse."""
+    old, new = (yuv_to_rgb(layout)[0].T for layout in ("nv12", "nv12-709"))
+    return np.stack([new @ np.linalg.inv(old), old @ np.linalg.inv(new)])
+
+
+def _misread(pictures: Array, dice: Dice) -> Array:
+    return recoloured(pictures, dice.table(_misreadings)[dice.integers(2, len(pictures))])
 
 
 def _haze(pictures: Array, dice: Dice) -> Array:
@@ -165,7 +194,7 @@ def _occluder(pictures: Array, dice: Dice) -> Array:
 
 
 def _quantised(pictures: Array, dice: Dice) -> Array:
-    """Fewer bits, or a palette, whose cells lie along any axes of colour. Some are dithered."""
+    """Fewer bits, or a fixed palette, whose cells lie along any axes of colour. Some are dithered."""
     xp, n, identity = dice.xp, len(pictures), dice.table(_identity)
     step = 3 + 40 * _each(pictures, dice, 0, 1) ** 2
     # I + S with S strictly triangular has the exact inverse I - S + S @ S.
@@ -176,11 +205,31 @@ def _quantised(pictures: Array, dice: Dice) -> Array:
     return recoloured(cells, (identity - slant + slant @ slant) * step[:, 0])
 
 
+def _paletted(pictures: Array, dice: Dice) -> Array:
+    """One round of k-means from random pixels: a palette in which, as in a GIF's, small things get few colours."""
+    xp, planes = dice.xp, pictures.reshape(len(pictures), 3, -1) - 128
+    count = planes.shape[2]
+    seeds = planes[:, :, dice.integers(count, min(max(_PALETTE_WORK // count, 16), 128))].swapaxes(1, 2)
+    planes = xp.concatenate([planes, xp.ones_like(planes[:, :1])], 1)
+    closeness = (
+        xp.concatenate([seeds, -(seeds * seeds).sum(-1)[..., None] / 2], 2) @ planes
+    )  # [n, colours, pixels]
+    members = dice.cast(closeness == xp.amax(closeness, 1)[:, None], "float32")
+    totals = planes @ members.swapaxes(1, 2)
+    chosen = (
+        totals / totals[:, 3:].clip(1, None)
+    ) @ members  # a tie adds up several, which the last row counts
+    errors = (chosen[:, :3] / chosen[:, 3:] + 128).reshape(pictures.shape) - pictures
+    # A larger palette would differ only in leaving common colours nearly alone.
+    return pictures + errors * (1 - 0.6 * dice.cast(abs(errors) < _each(pictures, dice, -3, 8), "float32"))
+
+
 GEOMETRY: Sequence[Change] = (
     ("pose", 0.25, _shift),
-    ("pose", 0.12, _roll),
+    ("pose", 0.15, _warp),
     ("blur", 0.15, _defocus),
     ("blur", 0.08, _motion),
+    ("blur", 0.04, _denoised),
     ("resampling", 0.07, lambda pictures, dice: rescaled(pictures, 2, dice, any_kernel=True)),
     ("resampling", 0.05, lambda pictures, dice: rescaled(pictures, 1.35, dice, any_kernel=True)),
 )
@@ -190,7 +239,8 @@ SENSOR: Sequence[Change] = (
     ("occluders", 0.14, _occluder),
     ("haze", 0.25, _haze),
     ("exposure", 0.3, _exposure),
-    ("colour", 0.3, _colour),
+    ("colour", 0.25, _colour),
+    ("colour", 0.1, _misread),
     ("noise", 0.15, _noise),
     ("gamma", 0.2, _gamma),
 )
@@ -199,7 +249,8 @@ STORAGE: Sequence[Change] = (
     ("compression", 0.12, lambda pictures, dice: jpeg(pictures, _each(pictures, dice, 20, 96), dice)),
     ("compression", 0.08, lambda pictures, dice: video(pictures, 4, dice)),
     ("compression", 0.08, lambda pictures, dice: video(pictures, 8, dice)),
-    ("quantisation", 0.12, _quantised),
+    ("quantisation", 0.08, _quantised),
+    ("quantisation", 0.04, _paletted),
 )
 """These follow the corruption."""
 
