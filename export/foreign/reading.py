@@ -44,7 +44,7 @@ def read_model(path: Path) -> onnx.ModelProto:
             raise ValueError("it holds no graph")
     with refusing(f"cannot read the external data of {path}, which must be plain files in the same folder"):
         onnx.load_external_data_for_model(model, str(path.parent))
-    if any("quantizelinear" in node.op_type.lower() for node in model.graph.node):
+    if any("quantizelinear" in str(node.op_type).lower() for node in model.graph.node):
         raise InputError(
             f"{path} is already quantised: give the float model, which wrap quantises for each engine"
         )
