@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from ..calibration.data.samples import ROWS, Purpose, Sample
+from ..calibration.data.samples import Purpose, Sample
 from ..calibration.request import clips_needed
 from ..calibration.scoring.evaluation import Check, evaluate_model
 from ..calibration.scoring.measures import PICTURE_PSNR, psnr
@@ -68,7 +68,7 @@ def verify(
     precision: str = "auto",
     threads: int | None = None,
     data: Location | None = None,
-    n: int = ROWS,
+    n: int | None = None,
     budget_ms: float = FRAME_BUDGET_MS,
     seconds: float = 2.0,
 ) -> tuple[Engine, list[Check]]:

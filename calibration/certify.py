@@ -1,5 +1,6 @@
 """The lambda that keeps a bundle's promise on an engine's outputs."""
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,7 @@ def certify(manifest: Manifest, promise: Promise, rows: Observed) -> Calibration
         "strata": names if names.size and names[0] else None,
         "units": [factor.range for factor in manifest.reported],
         "names": manifest.names,
+        "seed": zlib.crc32(rows.truth.tobytes()),  # so that engines that agree get lambdas that agree
     }
     arrays = rows.truth, point, lower, upper
     if promise.method == "rcps":

@@ -118,7 +118,8 @@ def _print_scores(
             name,
             s.n,
             _share(s.risk_before, alpha),
-            f"{_share(s.risk, alpha)} +- {s.error:.2g}",
+            _share(s.risk, alpha),
+            _share(s.upper, alpha),
             *[s.frames, _share(s.frame_risk, alpha)] * clips,
             f"{s.width_before:.1%}",
             f"{s.width:.1%}",
@@ -127,7 +128,9 @@ def _print_scores(
         for name, s in scores.items()
     ]
     counts = (
-        ["clips", "risk before", "risk", "frames", "by frame"] if clips else ["rows", "risk before", "risk"]
+        ["clips", "risk before", "risk", "at most", "frames", "by frame"]
+        if clips
+        else ["rows", "risk before", "risk", "at most"]
     )
     print_table((heading, *counts, "width before", "width", *["in units"] * bool(sizes)), rows)
 
@@ -140,7 +143,8 @@ def _print_evaluation(found: "Evaluation") -> None:
     _print_scores("factor", found.by_factor(), alpha, factors)
     _print_scores("corruption", found.by_corruption(), alpha)
     print(
-        f"Widths are shares of each factor's range. {found.flagged:.1%} of rows were out of domain, and are left out."
+        "'At most' has 95% confidence. Widths are shares of each factor's range. "
+        f"{found.flagged:.1%} of rows were out of domain, and are left out."
     )
     if found.seen:
         print(

@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from . import options
-from .modelling import _limits
 from .printing import print_calibrations, print_table, tell
 
 
@@ -64,15 +63,8 @@ def wrap(
             help="Where the model gives a factor, each place as NAME, NAME:INDEX or INDEX. One for each --factor.",
         ),
     ] = None,
-    units: Annotated[
-        list[str] | None, Option("--unit", metavar="NAME=UNIT", help="Such as distance=m.")
-    ] = None,
-    limits: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=LEAST:MOST", help="Physical limits, where intervals are cut, such as distance=0:"
-        ),
-    ] = None,
+    units: options.Units = None,
+    limits: options.Limits = None,
     alpha: options.Alpha = None,
     delta: options.Delta = None,
     sides: options.Sides = None,
@@ -100,7 +92,7 @@ def wrap(
         fit=fit,
         outputs=outputs or (),
         units=options.by_name(units),
-        limits={name: _limits(text) for name, text in options.by_name(limits).items()},
+        limits=options.limits_by_name(limits),
         backend=backend,
         precision=precision,
         seed=seed,

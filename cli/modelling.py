@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 from . import options
 from .printing import print_calibrations, tell
@@ -15,15 +15,6 @@ def _training() -> Any:
 
     keep_freed_memory()
     return training
-
-
-def _limits(text: str) -> tuple[float, float]:
-    """LEAST:MOST, of which either may be left out."""
-    try:
-        least, most = text.split(":")
-        return float(least or "-inf"), float(most or "inf")
-    except ValueError:
-        raise BadParameter(f"{text!r} is not LEAST:MOST, such as -1:1 or 0:", param_hint="--limits") from None
 
 
 def train(
@@ -40,15 +31,8 @@ def train(
         list[str] | None,
         Option("--factor", metavar="NAME", help="A column of truth.csv to learn. Repeatable."),
     ] = None,
-    units: Annotated[
-        list[str] | None, Option("--unit", metavar="NAME=UNIT", help="Such as distance=m.")
-    ] = None,
-    limits: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=LEAST:MOST", help="Physical limits, where intervals are cut, such as distance=0:"
-        ),
-    ] = None,
+    units: options.Units = None,
+    limits: options.Limits = None,
     clip_frames: options.ClipFrames = None,
     generator: Annotated[Path | None, Option(metavar="FILE", help="A StyleGAN2 checkpoint to use.")] = None,
     without: options.Without = None,
@@ -61,7 +45,7 @@ def train(
         settings or (),
         factors=factors or (),
         units=options.by_name(units),
-        limits={name: _limits(text) for name, text in options.by_name(limits).items()},
+        limits=options.limits_by_name(limits),
         clip_frames=clip_frames,
         generator=generator,
         without=without or (),

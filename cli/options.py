@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 
 def choice(help: str) -> object:
@@ -68,6 +68,11 @@ Without = Annotated[
         help="Leave out a part of camera variation, such as colour or pose, or all. Repeatable.",
     ),
 ]
+Units = Annotated[list[str] | None, Option("--unit", metavar="NAME=UNIT", help="Such as distance=m.")]
+Limits = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=LEAST:MOST", help="Physical limits, where intervals are cut, such as distance=0:"),
+]
 ClipFrames = Annotated[
     int | None, Option(min=1, metavar="N", help="Cut long drives into clips of N consecutive frames.")
 ]
@@ -83,6 +88,19 @@ def by_name(items: list[str] | None) -> dict[str, str]:
     """Repeated NAME=VALUE options. A value with no name is under the empty one."""
     pairs = [item.rpartition("=") for item in items or ()]
     return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _limits(text: str) -> tuple[float, float]:
+    """LEAST:MOST, of which either may be left out."""
+    try:
+        least, most = text.split(":")
+        return float(least or "-inf"), float(most or "inf")
+    except ValueError:
+        raise BadParameter(f"{text!r} is not LEAST:MOST, such as -1:1 or 0:", param_hint="--limits") from None
+
+
+def limits_by_name(items: list[str] | None) -> dict[str, tuple[float, float]]:
+    return {name: _limits(text) for name, text in by_name(items).items()}
 
 
 def levels(alpha: list[str] | None, sides: list[str] | None) -> dict[str, Any]:

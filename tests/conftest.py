@@ -67,8 +67,8 @@ def model():
 
 @pytest.fixture(scope="session")
 def scenes():
-    """Clean road samples."""
-    return list(generate(Bundle.open("road"), 20, 7, Purpose.SAMPLE, ["clean"]))
+    """Clean road samples, with no camera variation."""
+    return list(generate(Bundle.open("road"), 20, 7, Purpose.SAMPLE, ["clean"], camera=()))
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ def test_the_wheel_holds_every_file_and_serves(tmp_path):
     assert done.stdout.startswith(f"offset {tmp_path / 'site'}")
 
 
-def test_committed_weights_are_within_15_mb():
-    files = [*(ROOT / "runtime" / "bundles").rglob("*.*"), *(ROOT / "tests" / "data").iterdir()]
-    assert 5e6 < sum(path.stat().st_size for path in files) <= 15e6
+def test_committed_weights_are_within_20_mb():
+    files = [*(ROOT / "runtime" / "bundles").rglob("*.*"), *(ROOT / "tests" / "data").rglob("*.*")]
+    files += (ROOT / "examples").rglob("*.safetensors")
+    assert 5e6 < sum(path.stat().st_size for path in files) <= 20e6

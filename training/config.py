@@ -79,15 +79,6 @@ class DataConfig(Record):
     units: dict[Name, Unit] = Field(default_factory=dict)
     limits: dict[Name, tuple[float, float]] = Field(default_factory=dict)
 
-    @model_validator(mode="after")
-    def _check(self) -> "DataConfig":
-        check_names(self.factors, [])
-        if unknown := {*self.units, *self.limits} - set(self.factors):
-            raise ValueError(f"{min(unknown)!r} has a unit or limits, but is not among the factors")
-        if not all(least < most for least, most in self.limits.values()):
-            raise ValueError("limits are a least and a greater value")
-        return self
-
 
 class Config(Record):
     model_config = ConfigDict(ser_json_inf_nan="constants")

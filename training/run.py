@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..calibration.data.folder import Entry, Role
+from ..calibration.data.spans import declared_factors, with_spans
 from ..calibration.data.split import Ledger, encode_ledger, ledger_of
 from ..runtime.bundle.atomic import write_file
 from ..runtime.bundle.folder import Location
@@ -16,7 +17,7 @@ from ..runtime.errors import InputError
 from .checkpoints.generators import load_generator, save_generator
 from .checkpoints.weights import save_weights
 from .config import PRESETS, Config, read_config
-from .factors.labels import illustrated, label_factors, read_split, usual_size
+from .factors.labels import illustrated, read_split, usual_size
 from .factors.latent import LatentSpace
 from .factors.resolve import SCENES, resolve_factors
 from .loops.adversarial import train_adversarially
@@ -168,9 +169,12 @@ def train(
 
     if (folder / ENCODER).exists():
         return True
-    entries = read_split(config, config.data) if config.data else []
-    training = [entry for entry in entries if entry.role is Role.TRAIN]
-    reported = label_factors(config.data, training) if config.data else []
+    entries, training, reported = [], [], []
+    if labels := config.data:
+        reported = declared_factors(labels.factors, labels.units, labels.limits)
+        entries = read_split(config, labels, reported)
+        training = [entry for entry in entries if entry.role is Role.TRAIN]
+        reported = with_spans(reported, training)
     with process_group():
         wait_for_all()
         if rank() == 0:

@@ -1,6 +1,7 @@
 """Held-out risk and width of the engine that a bundle serves here."""
 
 import logging
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,13 +20,13 @@ from ...runtime.model import Model
 from ..certify import strata
 from ..data.camera import camera_without
 from ..data.folder import Entry, Role, fingerprint
-from ..data.generated import Generated
+from ..data.generated import MAX_ROWS, Generated
 from ..data.labelled import Labelled, bundle_ledger, read_labels
 from ..data.samples import RECORDED, ROWS, Purpose, Source
 from ..data.split import recalled
 from ..risk.confidence import risk_bounds
 from .observe import Observed, draw, observe_model
-from .scores import Score, clip_means, missed, score
+from .scores import Score, clip_means, is_binary, missed, score
 
 _FALSE_FAILURE = 0.001
 _MOST_FLAGGED = 0.1
@@ -100,26 +101,33 @@ class Evaluation:
         names = dict.fromkeys([RECORDED, *self.manifest.corruptions, *np.unique(labels).tolist()])
         return _scored({name: score(self.manifest, self.views[labels == name], self.widen) for name in names})
 
+    def promised(self) -> list[tuple[str, str, Observed, slice]]:
+        """Each risk that the promise bounds, and that has labels here: its factor's name (empty for the
+        average), its stratum's, and its rows and factors."""
+        promise, parts = self.manifest.promise, {"": slice(None)}
+        if promise.control == "factor":
+            parts = {name: slice(i, i + 1) for i, name in enumerate(self.manifest.names)}
+        names = strata(promise, self.views)
+        groups = {stratum: self.views[names == stratum] for stratum in np.unique(names).tolist()}
+        return [
+            (factor, stratum, rows, part)
+            for stratum, rows in groups.items()
+            for factor, part in parts.items()
+            if rows.known[:, part].any()
+        ]
+
     def checks(self) -> list[Check]:
-        """Every risk that the promise bounds. A sound bundle fails one by chance at most once in 1,000 runs."""
-        promise, names, risks = self.manifest.promise, strata(self.manifest.promise, self.views), {}
-        each = promise.control == "factor"
-        parts = (
-            {name: slice(i, i + 1) for i, name in enumerate(self.manifest.names)}
-            if each
-            else {"": slice(None)}
-        )
-        for stratum in np.unique(names).tolist():
-            rows = self.views[names == stratum]
-            misses = missed(rows, self.widen(rows.quantiles))
-            for factor, part in parts.items():
-                if len(losses := clip_means(misses[:, part], rows.known[:, part], rows.clip)):
-                    binary = misses[:, part].shape[1] == 1 and len(np.unique(rows.clip)) == len(rows)
-                    risks[" ".join(filter(None, ("held-out risk", factor, stratum)))] = factor, losses, binary
-        checks = []
-        for name, (factor, losses, binary) in risks.items():
-            margin = losses.mean() - risk_bounds(losses, binary, 1 - _FALSE_FAILURE / len(risks))[0]
-            checks.append(Check.at_most(name, losses.mean(), promise.alpha_of(factor) + margin))
+        """A sound bundle fails one of these by chance at most once in 1,000 runs."""
+        promise, risks, checks = self.manifest.promise, self.promised(), []
+        for factor, stratum, rows, part in risks:
+            losses = clip_means(
+                missed(rows, self.widen(rows.quantiles))[:, part], rows.known[:, part], rows.clip
+            )
+            least = risk_bounds(losses, is_binary(rows, part), 1 - _FALSE_FAILURE / len(risks))[0]
+            name = " ".join(filter(None, ("held-out risk", factor, stratum)))
+            checks.append(
+                Check.at_most(name, losses.mean(), promise.alpha_of(factor) + losses.mean() - least)
+            )
         if promise.domain_check:
             checks.append(Check.at_most("share flagged out of domain", self.flagged, _MOST_FLAGGED))
         return checks
@@ -149,6 +157,13 @@ def _unseen(bundle: Bundle, entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if roles.get(entry.clip, Role.TEST) is Role.TEST]
 
 
+def _enough_rows(manifest: Manifest) -> int:
+    """So that a risk of alpha shows as some misses in every stratum."""
+    promise = manifest.promise
+    count = len(manifest.corruptions) if promise.per_corruption else 1
+    return min(max(ROWS, math.ceil(5 * count / min(map(promise.alpha_of, manifest.names)))), MAX_ROWS)
+
+
 def _unchecked(manifest: Manifest, with_data: bool) -> str | None:
     source = manifest.promise.source
     if not with_data and source != "generated":
@@ -162,7 +177,7 @@ def evaluate_model(
     model: Model,
     data: Location | None = None,
     *,
-    n: int = ROWS,
+    n: int | None = None,
     seed: int = 0,
     corruptions: Sequence[str] = (),
     without: Collection[str] = (),
@@ -172,7 +187,9 @@ def evaluate_model(
     bundle, manifest = model.bundle, model.bundle.manifest
     camera, seen, held_out = camera_without(manifest.promise.camera, without), 0, True
     if data is None:
-        source = Generated(bundle, n, seed, corruptions, model.engine, camera)
+        source = Generated(
+            bundle, _enough_rows(manifest) if n is None else n, seed, corruptions, model.engine, camera
+        )
     else:
         entries = read_labels(data, manifest, clip_frames)
         unseen = _unseen(bundle, entries)

@@ -11,23 +11,24 @@ import numpy as np
 from ...runtime.bundle.folder import MANIFEST, Location
 from ...runtime.bundle.manifest import decode
 from ...runtime.errors import BundleError
-from ..certify import strata
 from ..data.folder import fingerprint
 from ..data.generated import Generated
 from ..data.labelled import Labelled
-from ..risk.confidence import risk_bounds
 from .evaluation import Check, Evaluation
 from .observe import Observed
-from .scores import Score, clip_means, missed, score
+from .scores import Score, clip_means, score
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A `score`, an `upper` confidence bound on its risk over clips, and the `alpha` to read both against."""
+    """A `score`, and the `alpha` to read its risk and its upper bound against."""
 
     score: Score
-    upper: float
     alpha: float
+
+    @property
+    def upper(self) -> float:
+        return self.score.upper
 
 
 @dataclass(frozen=True)
@@ -52,22 +53,19 @@ class Findings:
         def find(rows: Observed, factors: slice = slice(None)) -> Finding:
             found = score(manifest, rows, evaluation.widen, factors)
             assert found is not None  # every row has a label, and `each` passes over factors with none
-            misses, known = missed(rows, evaluation.widen(rows.quantiles))[:, factors], rows.known[:, factors]
-            binary = misses.shape[1] == 1 and len(np.unique(rows.clip)) == len(rows)
-            upper = risk_bounds(clip_means(misses, known, rows.clip), binary)[1]
+            known = rows.known[:, factors]
             alpha = clip_means(np.broadcast_to(alphas[factors], known.shape), known, rows.clip).mean()
-            return Finding(found, upper, float(alpha))
+            return Finding(found, float(alpha))
 
         def each(rows: Observed) -> dict[str, Finding]:
             labelled = np.flatnonzero(rows.known.any(0)).tolist()
             return {manifest.names[i]: find(rows, slice(i, i + 1)) for i in labelled}
 
         parts = {name: views[views.corruption == name] for name in evaluation.by_corruption()}
-        promised, names = {}, strata(manifest.promise, views)
-        for stratum in np.unique(names).tolist():
-            rows = views[names == stratum]
-            table = each(rows) if manifest.promise.control == "factor" else {"all factors": find(rows)}
-            promised |= {f"{name}, {stratum}" if stratum else name: found for name, found in table.items()}
+        promised = {
+            ", ".join(filter(None, (factor or "all factors", stratum))): find(rows, part)
+            for factor, stratum, rows, part in evaluation.promised()
+        }
         return Findings(
             find(evaluation.rows),
             each(evaluation.rows),

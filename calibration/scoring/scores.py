@@ -10,6 +10,7 @@ from ...runtime.bundle.manifest import Manifest
 from ...runtime.bundle.promise import Promise
 from ...runtime.guarantee.intervals import Floats, Widener
 from ..certify import certify
+from ..risk.confidence import risk_bounds
 from .observe import Observed
 
 
@@ -17,7 +18,7 @@ from .observe import Observed
 class Score:
     """`risk` is the share of missed values, with its standard `error` over `n` independent rows or clips.
 
-    Each clip counts once in it. `frame_risk` counts every frame alike instead: it is `misses` among the
+    `upper` bounds it with 95% confidence. Each clip counts once in it. `frame_risk` counts every frame alike instead: it is `misses` among the
     `values` of so many `frames`. `width` is the mean width as a share of each factor's range, which for
     a one-sided bound is its distance from the point. `*_before` is without calibration.
     """
@@ -25,6 +26,7 @@ class Score:
     n: int
     risk: float
     error: float
+    upper: float
     width: float
     risk_before: float
     width_before: float
@@ -43,6 +45,11 @@ def clip_means(values: NDArray[np.generic], known: NDArray[np.bool_], clips: NDA
 def missed(rows: Observed, ends: Sequence[Floats]) -> NDArray[np.bool_]:
     """[n, K], false where a label is missing."""
     return (rows.truth < ends[0]) | (rows.truth > ends[1])
+
+
+def is_binary(rows: Observed, factors: slice) -> bool:
+    """Whether each clip's loss is one value's, and so 0 or 1."""
+    return rows.truth[:, factors].shape[1] == 1 and len(np.unique(rows.clip)) == len(rows)
 
 
 def score(manifest: Manifest, rows: Observed, widen: Widener, factors: slice = slice(None)) -> Score | None:
@@ -64,6 +71,7 @@ def score(manifest: Manifest, rows: Observed, widen: Widener, factors: slice = s
         n=len(losses),
         risk=float(losses.mean()),
         error=float(losses.std() / np.sqrt(len(losses))),
+        upper=risk_bounds(losses, is_binary(rows, factors))[1],
         width=width,
         risk_before=float(before.mean()),
         width_before=width_before,

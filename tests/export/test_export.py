@@ -12,6 +12,7 @@ from semint.calibration.data.generated import generate
 from semint.calibration.data.samples import Purpose
 from semint.calibration.scoring.measures import psnr
 from semint.export import export, parity
+from semint.export.assemble import check_values, run_graph
 from semint.export.lint import lint
 from semint.export.modules import GeneratorGraph, SamplerGraph
 from semint.export.trace import trace
@@ -58,12 +59,12 @@ def test_each_reference_file_survives_export(data, name):
     expected = np.load(data / "expected.npz")
     z = torch.tensor(expected["z"]).float()
     styles, image = np.split(
-        parity.run_graph(trace(Synthesis(load_generator(data / name)), z), z),
+        run_graph(trace(Synthesis(load_generator(data / name)), z), z.numpy()),
         [expected["styles"].shape[1]],
         1,
     )
-    assert parity.relative_error(styles, expected["styles"]) < 1e-4
-    assert parity.relative_error(image, expected["image"].reshape(len(z), -1)) < 1e-4
+    check_values("styles", styles, expected["styles"], 1e-4)
+    check_values("image", image, expected["image"].reshape(len(z), -1), 1e-4)
 
 
 @pytest.mark.parametrize("which", ["road", "tiny"])
@@ -73,7 +74,7 @@ def test_fp16_graphs_stay_finite_in_real_half_arithmetic(tiny, which):
     sampler, exact = (
         matching("onnxruntime", "fp32")[0].open(bundle, role) for role in ("sampler", "generator")
     )
-    usual = run_many(sampler, rng.normal(size=(300, bundle.manifest.sizes.z)))
+    usual = run_many(sampler, rng.normal(size=(300, bundle.manifest.generator.z)))
     styles = np.stack(
         [usual[0], usual.mean(0) + 6 * usual.std(0) * rng.choice([-1, 1], usual.shape[1])]
     ).astype(np.float32)

@@ -43,7 +43,7 @@ def test_a_damaged_file_is_named(road_copy, name, harm):
         (b"[]", "not a semint manifest"),
         (b"[" * 100_000, "damaged"),
         (TEXT.replace(b'"alpha": 0.1', b'"alpha": 0.01'), "checksum"),
-        (TEXT.replace(b'"format": 1', b'"format": 2'), "upgrade semint"),
+        (TEXT.replace(b'"format": 2', b'"format": 3'), "upgrade semint"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -206,7 +206,7 @@ def test_impossible_requests(options):
 def test_padding_covers_whatever_the_probes_let_through(seed, scaling):
     rng, factors = (
         np.random.default_rng(seed),
-        [f.model_copy(update={"bounded": False}) for f in ROAD.manifest.factors],
+        [f.model_copy(update={"limits": (None, None)}) for f in ROAD.manifest.factors],
     )
     recorded = np.sort(rng.normal(size=(3, 1, 6)), 0).astype(np.float32)
     widen = Widener(1.0 if scaling == "multiplicative" else 0.0, scaling, factors)
@@ -216,3 +216,11 @@ def test_padding_covers_whatever_the_probes_let_through(seed, scaling):
         assert widen.agree(moved, recorded) == agrees
         lower, upper = widen(moved)
         assert np.all((lower <= recorded[0]) & (upper >= recorded[2])) == agrees
+
+
+def test_a_local_bundle_named_like_a_built_in_is_the_one_loaded(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "road").mkdir()
+    assert Bundle.open("road").built_in  # a folder of that name that is no bundle
+    tiny.copied(tmp_path / "road")
+    assert load("road").names == tiny.manifest.names

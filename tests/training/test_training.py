@@ -38,7 +38,7 @@ def test_another_kind_of_generator_replaces_the_presets():
     own = read_config("fast", ["generator.steps=3", "generator.images=faces"])
     assert (own.generator.scene, own.generator.optimizer, own.generator.steps) == (None, "adam", 3)
     assert own.encoder == read_config("fast").encoder
-    assert read_config("road", ["generator.scene=clevr"]).generator.optimizer == "soap"
+    assert read_config("road", ["generator.scene=clevr"]).generator.optimizer == "muon"
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_another_kind_of_generator_replaces_the_presets():
         ("road", 'factors=[{name="a", layer=0, chanel=0}]', "chanel: unknown key"),
         ("faces", "encoder.identity=0", "--generator FILE"),
         ("faces", "generator.checkpoint=g.pkl", "identity_weights"),
-        ("raod", "seed=1", "a preset: clevr, faces, fast, road"),
+        ("raod", "seed=1", "a preset: clevr, faces, fast, labelled, road"),
     ],
 )
 def test_a_mistake_is_named(source, setting, cause):
@@ -69,7 +69,7 @@ def test_pinball_finds_the_quantile():
 
 @pytest.mark.parametrize(("depth", "parameters"), [(18, 11_176_512), (50, 23_508_032)])
 def test_resnets_are_the_standard_ones_and_quantiles_cannot_cross(depth, parameters):
-    encoder = Encoder(EncoderSpec(64, 20, (3, 7), depth))
+    encoder = Encoder(EncoderSpec(64, 64, 20, (3, 7), depth))
     assert sum(p.numel() for p in encoder.backbone.parameters()) == parameters
     estimate = encoder(torch.randint(0, 256, (2, 64, 64, 3), dtype=torch.uint8))
     assert min(estimate.below.min(), estimate.above.min()) > 0
@@ -78,7 +78,7 @@ def test_resnets_are_the_standard_ones_and_quantiles_cannot_cross(depth, paramet
 
 def test_imagenet_weights_keep_their_normalisation(tmp_path):
     source, target = (
-        Encoder(EncoderSpec(64, 4, (0,), widths=(8,) * 4, mask=mask)).eval() for mask in (False, True)
+        Encoder(EncoderSpec(64, 64, 4, (0,), widths=(8,) * 4, mask=mask)).eval() for mask in (False, True)
     )
     safetensors.torch.save_file(
         source.backbone.state_dict() | {"fc.bias": torch.ones(1)}, tmp_path / "resnet"
@@ -94,7 +94,7 @@ def test_imagenet_weights_keep_their_normalisation(tmp_path):
     )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     with pytest.raises(CheckpointError, match="not a ResNet-18"):
-        load_backbone(Encoder(EncoderSpec(64, 4, (0,))), str(tmp_path / "resnet"))
+        load_backbone(Encoder(EncoderSpec(64, 64, 4, (0,))), str(tmp_path / "resnet"))
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +132,7 @@ def test_a_run_is_never_mixed_with_other_settings_or_files(tiny_toml, tiny_run, 
     (tmp_path / "notes.txt").touch()
     with pytest.raises(InputError, match="not a training run"):
         train(tiny_toml, tmp_path)
-    (tmp_path / "run.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "run.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(CheckpointError, match="upgrade semint"):
         open_run(tmp_path)
 
@@ -161,7 +161,7 @@ def test_the_faces_preset_runs_at_full_size_within_12_gb(tmp_path):
     """
     for limit, command in (
         (12, f"train faces --out run --generator g.safetensors --set {' --set '.join(settings)}"),
-        (12, "export run --out faces -n 30"),
+        (12, "export run --out faces -n 30 --source generated"),
         (12, "calibrate faces -n 30 --backend openvino --precision fp32"),
         (2, "predict faces run/samples.png --panel out"),
     ):

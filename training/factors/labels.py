@@ -28,9 +28,9 @@ _AREAS = (64 * 64, 128 * 96)
 log = logging.getLogger(__name__)
 
 
-def read_split(config: Config, data: DataConfig) -> list[Entry]:
+def read_split(config: Config, data: DataConfig, factors: Sequence[Factor]) -> list[Entry]:
     """Every row with its role, or a refusal if they could not both train a model and calibrate it."""
-    limits = {name: data.limits.get(name, (-math.inf, math.inf)) for name in data.factors}
+    limits = {factor.name: (factor.least, factor.most) for factor in factors}
     entries = read_folder(data.folder, limits, config.clip_frames)
     clips = len({entry.clip for entry in entries})
     needed = math.ceil(_SPARE * clips_needed(PROMISE, data.factors, has_clips(entries)))
@@ -54,28 +54,6 @@ def read_split(config: Config, data: DataConfig) -> list[Entry]:
                 )
     log.info("Split %s: %s", data.folder, describe_split(entries))
     return entries
-
-
-def label_factors(data: DataConfig, entries: Sequence[Entry]) -> list[Factor]:
-    """Each factor's known range is that of its training labels."""
-    labels, factors = np.stack([entry.truth for entry in entries]), []
-    for name, low, high in zip(data.factors, np.nanmin(labels, 0), np.nanmax(labels, 0), strict=True):
-        if low == high:
-            raise InputError(f"{name} is {low:g} in every training row, so there is nothing to learn")
-        if np.spacing(max(abs(low), abs(high))) > (high - low) / 2000:
-            raise InputError(
-                f"{name} varies too little beside its size for float32: subtract {low:g} from it"
-            )
-        least, most = data.limits.get(name, (-math.inf, math.inf))
-        factors.append(
-            Factor(
-                name=name,
-                unit=data.units.get(name, ""),
-                span=(max(float(low), least), min(float(high), most)),
-                limits=(least if math.isfinite(least) else None, most if math.isfinite(most) else None),
-            )
-        )
-    return factors
 
 
 def usual_size(entries: Sequence[Entry]) -> tuple[int, int]:
