@@ -33,7 +33,7 @@ class _RunFile(Record):
 
 
 def preprocessing(config: Config, width: int, height: int) -> Preprocessing:
-    """Labelled frames are stretched by default, since any part may bear on a label. Others fit as the generator's did."""
+    """Labelled frames are stretched, since any part may bear on a label. Others fit as the generator's did."""
     mask = any(name.startswith(("mask", "speckle")) for name in config.corruptions)
     usual = config.generator.fit if config.generator and not config.data else "stretch"
     return Preprocessing(width=width, height=height, mask=mask, fit=config.encoder.fit or usual)

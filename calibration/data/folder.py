@@ -81,7 +81,7 @@ def _truth(table: Table, limits: Mapping[str, tuple[float, float]]) -> Floats:
         held = column.clip(least, most)
         for row in np.flatnonzero(np.abs(held - column) > 1e-5 * np.nanmax(np.abs(held), initial=0)):
             raise table.problem(
-                int(row), f"{name} is {column[row]:g}, outside its limits of {least:g} to {most:g}"
+                int(row), f"{name} is {column[row]:g}, outside its limits of {round(least, 30) + 0:g} to {round(most, 30):g}"
             )
         column[:] = held
     return truth.astype(np.float32)

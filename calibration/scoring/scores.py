@@ -18,9 +18,10 @@ from .observe import Observed
 class Score:
     """`risk` is the share of missed values, with its standard `error` over `n` independent rows or clips.
 
-    `upper` bounds it with 95% confidence. Each clip counts once in it. `frame_risk` counts every frame alike instead: it is `misses` among the
-    `values` of so many `frames`. `width` is the mean width as a share of each factor's range, which for
-    a one-sided bound is its distance from the point. `*_before` is without calibration.
+    `upper` bounds it with 95% confidence. Each clip counts once in it. `frame_risk` counts every frame
+    alike instead: it is `misses` among the `values` of so many `frames`. `width` is the mean width as a
+    share of each factor's range, which for a one-sided bound is its distance from the point. `*_before`
+    is without calibration.
     """
 
     n: int

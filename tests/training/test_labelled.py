@@ -76,9 +76,9 @@ def test_intervals_hold_and_are_narrow_for_missing_skewed_and_tied_labels(bundle
         assert score.frames > score.n
     widths = found.by_corruption()
     assert widths["mask60"].width > 1.3 * widths["recorded"].width
-    dim = found.rows.truth[:, 1] < 5
     lower, upper = found.widen(found.rows.quantiles)
-    assert np.median((upper - lower)[dim, 1]) < 10  # of a range of 400
+    glow, widths = found.rows.truth[:, 1], (upper - lower)[:, 1]
+    assert np.median(widths[glow < 5]) < 0.3 * np.median(widths[glow > 150])
 
 
 def test_evaluating_the_same_folder_scores_only_its_test_rows(frames, run, bundle, cli):
