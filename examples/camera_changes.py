@@ -86,6 +86,17 @@ def rain(pixels):
     return cv2.addWeighted(pixels, 0.5, wet, 0.5, 0)
 
 
+def glare(pixels):
+    sun = cv2.circle(np.zeros_like(pixels), rng.integers((0, 0), (128, 50)).tolist(), 14, (255, 240, 200), -1)
+    return cv2.add(pixels, cv2.GaussianBlur(sun, (0, 0), 14))
+
+
+def interlaced(pixels):
+    combed = np.roll(pixels, 1, 1)
+    combed[::2] = np.roll(pixels, -1, 1)[::2]
+    return combed
+
+
 def dead_pixels(pixels):
     chance = rng.random((*pixels.shape[:2], 1))
     return np.where(chance < 0.005, 0, np.where(chance > 0.995, 255, pixels)).astype(np.uint8)
@@ -115,10 +126,12 @@ COVERED = {
     "H.264 at QP 38": lambda image: coded(image, "libx264", {"qp": "38"}),
     "GIF": lambda image: saved(image, "GIF"),
     "BT.709 read as BT.601": by_opencv(wrong_matrix),
+    "Median filter, 5 px": by_opencv(lambda pixels: cv2.medianBlur(pixels, 5)),
+    "Lens distortion": by_opencv(barrel),
 }
 UNTRAINED = {
     "WebP at quality 30": lambda image: saved(image, "WEBP", quality=30),
-    "Median filter, 5 px": by_opencv(lambda pixels: cv2.medianBlur(pixels, 5)),
+    "Sun glare": by_opencv(glare),
     "Diagonal motion, 7 px": by_opencv(lambda pixels: cv2.filter2D(pixels, -1, np.eye(7) / 7)),
     "Bayer mosaic, demosaiced": by_opencv(
         lambda p: cv2.cvtColor(
@@ -128,7 +141,7 @@ UNTRAINED = {
     "Colour fringes, 1 px": fringed,
     "Dead pixels, 1%": by_opencv(dead_pixels),
     "Rain streaks": by_opencv(rain),
-    "Lens distortion": by_opencv(barrel),
+    "Interlacing, 2 px": by_opencv(interlaced),
     "Rolling shutter, 3 px": warped([[1, 3 / 128, -1.5], [0, 1, 0]]),
     "Histogram equalised": ImageOps.equalize,
 }

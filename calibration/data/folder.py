@@ -80,9 +80,8 @@ def _truth(table: Table, limits: Mapping[str, tuple[float, float]]) -> Floats:
     for (name, (least, most)), column in zip(limits.items(), truth.T, strict=True):
         held = column.clip(least, most)
         for row in np.flatnonzero(np.abs(held - column) > 1e-5 * np.nanmax(np.abs(held), initial=0)):
-            raise table.problem(
-                int(row), f"{name} is {column[row]:g}, outside its limits of {round(least, 30) + 0:g} to {round(most, 30):g}"
-            )
+            ends = " to ".join(f"{round(end, 30) + 0:g}" for end in (least, most))
+            raise table.problem(int(row), f"{name} is {column[row]:g}, outside its limits of {ends}")
         column[:] = held
     return truth.astype(np.float32)
 

@@ -82,18 +82,18 @@ class Graph:
 
     @staticmethod
     def of(manifest: Manifest, role: Role, backend: Backend, precision: Precision, batch: int = 1) -> "Graph":
+        file = graph_file(role, backend, precision)
         if role == "encoder":
             frames, outputs = (batch, *manifest.preprocessing.shape), (batch, OutputLayout.of(manifest).width)
-            ends = (frames, np.uint8), (outputs, np.float32)
-        else:
-            sizes = generator_sizes(manifest)
-            styles = (batch, sizes.styles), np.float32
-            ends = {
-                "generator": (styles, ((batch, sizes.resolution, sizes.resolution, 3), np.uint8)),
-                "sampler": (((batch, sizes.z), np.float32), styles),
-                "head": (((batch, manifest.outputs.features), np.float32), styles),
-            }[role]
-        return Graph(graph_file(role, backend, precision), precision, *ends[0], *ends[1])
+            return Graph(file, precision, frames, np.uint8, outputs, np.float32)
+        sizes = generator_sizes(manifest)
+        styles = (batch, sizes.styles)
+        if role == "generator":
+            return Graph(
+                file, precision, styles, np.float32, (batch, sizes.resolution, sizes.resolution, 3), np.uint8
+            )
+        length = sizes.z if role == "sampler" else manifest.outputs.features
+        return Graph(file, precision, (batch, length), np.float32, styles, np.float32)
 
 
 class Runner(Protocol):

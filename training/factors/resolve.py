@@ -115,7 +115,7 @@ def _factor(entry: FactorConfig, space: LatentSpace) -> Factor:
 
 def resolve_factors(config: Config, generator: Generator) -> list[Factor]:
     spec = generator.spec
-    if config.generator.scene:
+    if config.generator and config.generator.scene:
         return _scene_factors(SCENES[config.generator.scene], spec)
     wanted = config.factors
     if wanted == "ffhq":
