@@ -43,7 +43,7 @@ def test_commands_and_snippets(page, cli, scenes, tmp_path, monkeypatch):
             if arguments := semint_arguments(line):
                 context = COMMANDS[arguments[0]].make_context(arguments[0], arguments[1:])
                 if not skipped:
-                    fewer = ["-n", 300] if "n" in context.params and "-n" not in arguments else []
+                    fewer = ["-n", 500] if "n" in context.params and "-n" not in arguments else []
                     quicker = ["--seconds", 0.01] if "seconds" in context.params else []
                     status, _, err = cli(*arguments, *fewer, *quicker)
                     assert status == 0, f"{line}: {err}"
