@@ -99,12 +99,13 @@ def _arrays() -> Iterator[Line]:
 
 def _commands(folder: Path) -> Iterator[Line]:
     scene = np.asarray(Image.fromarray(Bundle.open("road").probes()[0, ..., :3]).resize((1280, 720)))
+    clean = "--corruption", "clean", "--without", "all"  # no occluders, which a wrapped model cannot read
     for scale, frame in zip(_SCALES, ("608x342", "1920x1080"), strict=False):
         n, data, video = 500 * scale, folder / f"sample{scale}", folder / f"drive{scale}.mp4"
         yield (
             "semint sample",
             str(n),
-            _command("sample", "road", "-n", n, "--corruption", "clean", "--out", data),
+            _command("sample", "road", "-n", n, *clean, "--out", data),
         )
         yield "semint predict --json", f"{n} files", _command("predict", "road", data, "--json")
         calibrating = "calibrate", "road", "-n", n, "--out", folder / f"bundle{scale}"
