@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from semint.calibration.data.generated import generate
 from semint.calibration.data.samples import Purpose
 from semint.runtime import load
 from semint.runtime.bundle.folder import Bundle
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, and PyTorch is not yet imported
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "quick",

@@ -12,7 +12,7 @@ import numpy as np
 from ...runtime.backends.engines import Engine
 from ...runtime.bundle.folder import Bundle, Location
 from ...runtime.bundle.manifest import EngineCalibration, Manifest
-from ...runtime.errors import CalibrationError
+from ...runtime.errors import CalibrationError, InputError
 from ...runtime.guarantee.calibrated import Calibrated
 from ...runtime.guarantee.intervals import Widener
 from ...runtime.loading import load
@@ -196,6 +196,10 @@ def evaluate_model(
         seen, held_out = len(entries) - len(unseen), bool(unseen)
         tests = [replace(entry, role=Role.TEST) for entry in unseen or entries]
         source = replace(Labelled.promised(manifest, tests, seed), camera=camera, recorded=True)
+        if corruptions and all(entry.corruption for entry in tests):
+            raise InputError(
+                f"--corruption degrades pictures, but those in {data} name corruptions of their own"
+            )
         if corruptions:
             source = replace(
                 source, corruptions=corruptions, recorded=set(corruptions) == {"clean"} and not camera

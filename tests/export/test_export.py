@@ -12,7 +12,7 @@ from semint.calibration.data.generated import generate
 from semint.calibration.data.samples import Purpose
 from semint.calibration.scoring.measures import psnr
 from semint.export import export, parity
-from semint.export.assemble import check_values, run_graph
+from semint.export.assemble import FP32_ERROR, check_values, run_graph
 from semint.export.lint import lint
 from semint.export.modules import GeneratorGraph, SamplerGraph
 from semint.export.trace import trace
@@ -124,8 +124,8 @@ def test_the_checks_can_fail(data):
     generator, z = load_generator(data / "psp.pt"), torch.randn(3, 32)
     model = trace(SamplerGraph(generator), z)
     generator.affine.bias += 0.01
-    with pytest.raises(EngineError, match="differs from PyTorch"):
-        parity.check_values("sampler", model, SamplerGraph(generator), z, parity.FP32_ERROR)
+    with pytest.raises(EngineError, match="differs from its source"):
+        check_values("sampler", run_graph(model, z.numpy()), generator.styles(z).numpy(), FP32_ERROR)
     generator.const *= 1e5
     with pytest.raises(EngineError, match="overflows"):
         parity.check_half_range(generator, generator.styles(z))

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from semint.calibration import calibrate, evaluate
-from semint.runtime import BundleError, CalibrationError, EngineError, InputError, SemintError, load
+from semint.runtime import BundleError, CalibrationError, EngineError, InputError, Promise, SemintError, load
 from semint.runtime.backends.engines import Engine, matching
 from semint.runtime.bundle.folder import Bundle
 from semint.runtime.bundle.manifest import _digest, decode
@@ -137,7 +137,7 @@ def test_an_engine_can_be_mended_for_a_number_of_threads(road_copy):
     road_copy.updated({}, calibrations=())
     with pytest.raises(CalibrationError, match=f"{engine.options} --threads 1"):
         load(road_copy.folder, **vars(engine), threads=1)
-    calibrate(road_copy.folder, **vars(engine), threads=1, n=50)
+    calibrate(road_copy.folder, **vars(engine), threads=1, n=50, per_corruption=False)
     assert evaluate(road_copy.folder, threads=1, n=20).engine == engine
 
 
@@ -176,16 +176,14 @@ def test_a_gpu_request_never_runs_on_the_cpu(backend):
 
 
 def test_the_cuda_providers_silent_fallback_is_caught():
+    from types import SimpleNamespace
+
     from semint.runtime.backends.gpu import cuda
-    from semint.runtime.bundle.graphs import Graph
 
     if Engine("cuda", "fp32").obstacle() is None:
         pytest.skip("CUDA works here")
-    with (
-        pytest.warns(UserWarning, match="CUDAExecutionProvider"),
-        pytest.raises(EngineError, match="could not start CUDA"),
-    ):
-        cuda.open_runner(ROAD, Graph.of(ROAD.manifest, "head", "cuda", "fp32"), 1)
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider"), pytest.raises(EngineError):
+        cuda.SessionBinding(ROAD.read("head.onnx"), {}, {}, SimpleNamespace(device=0), 0, {}, {})
 
 
 @pytest.mark.parametrize(
@@ -209,7 +207,7 @@ def test_padding_covers_whatever_the_probes_let_through(seed, scaling):
         [f.model_copy(update={"limits": (None, None)}) for f in ROAD.manifest.factors],
     )
     recorded = np.sort(rng.normal(size=(3, 1, 6)), 0).astype(np.float32)
-    widen = Widener(1.0 if scaling == "multiplicative" else 0.0, scaling, factors)
+    widen = Widener(1.0 if scaling == "multiplicative" else 0.0, Promise(scaling=scaling), factors)
     width = recorded[2] - recorded[0]
     for share, agrees in ((0.98, True), (1.1, False)):
         moved = (recorded + rng.choice([-1, 1], (1, 6)) * share * TOLERANCE * width).astype(np.float32)

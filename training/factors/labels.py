@@ -24,7 +24,10 @@ PROMISE = Promise(source="data", control="factor")
 """What a bundle of labels promises unless told otherwise."""
 
 _SPARE = 1.2  # for the rows that the domain check will flag
-_AREAS = (64 * 64, 128 * 96)
+_SHRINK, _AREAS = (
+    0.6,
+    (64 * 64, 128 * 96),
+)  # a camera's finest detail is mostly noise, and time goes with area
 log = logging.getLogger(__name__)
 
 
@@ -62,7 +65,7 @@ def usual_size(entries: Sequence[Entry]) -> tuple[int, int]:
         e.box[2:] if e.box else read_image(e.file)[0].shape[1::-1] for e in entries[:: len(entries) // 15 + 1]
     ]
     size = np.median(sizes, 0)
-    size = size * math.sqrt(np.clip(size.prod(), *_AREAS) / size.prod())
+    size = size * math.sqrt(np.clip(_SHRINK**2 * size.prod(), *_AREAS) / size.prod())
     width, height = (16 * np.rint(size / 16).clip(2, 32)).astype(int).tolist()
     return width, height
 
