@@ -24,7 +24,7 @@ from .losses import factor_loss, row_weights, style_loss
 from .stage import Stage
 
 _MOMENT_SAMPLES = 8192
-_LABEL_WEIGHT = 0.6  # of the labels' loss, beside the styles'
+_LABEL_WEIGHT = 3.0  # of the labels' loss, beside the styles'
 
 
 @torch.no_grad()
