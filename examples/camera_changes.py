@@ -156,7 +156,7 @@ def main(bundle="road", scenes="1000"):
         truth = np.array([[float(row[name]) for name in model.names] for row in rows])
         ranges = [factor.span[1] - factor.span[0] for factor in model.factors]
         for title, changes in (("Change", COVERED), ("Not trained on", UNTRAINED)):
-            print(f"\n| {title} | Flagged | Missed | Worst factor | Width |\n|---|---|---|---|---|")
+            print(f"\n| {title} | Flagged | Missed, in domain | Width |\n|---|---|---|---|")
             for name, change in changes.items():
                 results = model.predict_batch(map(change, images))
                 kept = np.array([result.in_domain for result in results])
@@ -165,9 +165,7 @@ def main(bundle="road", scenes="1000"):
                 )
                 missed = ((truth < lower_ends) | (truth > upper_ends))[kept]
                 width = ((upper_ends - lower_ends) / ranges)[kept]
-                scores = " | | "
-                if kept.any():
-                    scores = f"{missed.mean():.3f} | {missed.mean(0).max():.2f} | {width.mean():.1%}"
+                scores = f"{missed.mean():.3f} | {width.mean():.1%}" if kept.any() else " | "
                 print(f"| {name} | {1 - kept.mean():.1%} | {scores} |", flush=True)
 
 

@@ -26,7 +26,7 @@ def clip_names(
     """Each row's clip: its sequence, a cut of that, or else its file, whose boxes go together."""
     if clip_frames is not None and clip_frames < 1:
         raise InputError("--clip-frames must be 1 or more")
-    sequences = [cell.casefold() for cell in table.text("sequence")]
+    sequences = [" ".join(cell.casefold().split()) for cell in table.text("sequence")]
     counts = Counter(sequences)
     for row, (before, cell) in enumerate(zip(sequences, sequences[1:], strict=False), 1):
         if before and not cell and counts[before] == 1:

@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 
@@ -87,6 +88,11 @@ def _truth(table: Table, limits: Mapping[str, tuple[float, float]]) -> Floats:
 
 
 def _boxes(table: Table) -> list[tuple[float, float, float, float] | None]:
+    # A column that went unrecognised as "Box Left" would silently give the whole picture.
+    spelt = {
+        re.sub(r"^box\W*", "box_", name.replace("_", " ")): cells for name, cells in table.columns.items()
+    }
+    table = replace(table, columns=spelt)
     if not table.columns.keys() >= set(_BOX):
         if table.columns.keys() & set(_BOX):
             raise InputError(

@@ -150,7 +150,7 @@ def test_clips_come_from_sequences_cuts_and_files(rows):
     drives = [f"{i}.png,{i},{'ab'[i // 5]}" for i in range(8)]
     assert clips(rows("file,y,sequence", *drives)) == [0] * 5 + [1] * 3
     assert np.bincount(clips(rows("file,y,sequence", *drives, clip_frames=2))).tolist() == [2, 2, 2, 1, 1]
-    boxes = rows("file,y,box_left,box_top,box_width,box_height", "a,1,0,0,9,9", "a,2,-1.5,4,9,9", "b,3,,,,")
+    boxes = rows("file,y,box_left,Box Top,box-width,BoxHeight", "a,1,0,0,9,9", "a,2,-1.5,4,9,9", "b,3,,,,")
     assert clips(boxes) == [0, 0, 1]
     assert [entry.box for entry in boxes] == [(0, 0, 9, 9), (-1.5, 4, 9, 9), None]
     assert [entry.role for entry in rows("file,y,Split", "a,1,Train", "b,2,TEST")] == [Role.TRAIN, Role.TEST]
