@@ -40,10 +40,6 @@ class Preprocessing(Record):
     fit: Literal["crop", "stretch"] = "crop"
 
     @property
-    def size(self) -> int:
-        return self.width
-
-    @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, 3 + self.mask
 
