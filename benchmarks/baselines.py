@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..calibration.data.samples import Sample
+from ..data.samples import Sample
 from ..export.modules import EncoderGraph, GeneratorGraph
 from ..runtime.bundle.manifest import Manifest, Preprocessing
 from ..runtime.errors import BundleError

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from ..calibration.certify import certify
-from ..calibration.data.generated import generate
-from ..calibration.data.samples import Purpose
 from ..calibration.plots import risk_histogram, width_bars
 from ..calibration.scoring.evaluation import Evaluation, evaluate
 from ..calibration.scoring.observe import Observed
 from ..calibration.scoring.scores import Score, random_splits, score
+from ..data.generated import generate
+from ..data.samples import Purpose
 from ..export import export
 from ..runtime.bundle.folder import Bundle
 from ..runtime.bundle.promise import Promise

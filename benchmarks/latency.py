@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..calibration.data.generated import generate
-from ..calibration.data.samples import Purpose, Sample
 from ..calibration.scoring.evaluation import evaluate_model
 from ..calibration.scoring.observe import observe_model
 from ..calibration.scoring.scores import Score, score
+from ..data.generated import generate
+from ..data.samples import Purpose, Sample
 from ..runtime.backends.engines import matching
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.graphs import generator_sizes, run_one

@@ -6,11 +6,11 @@ from itertools import islice
 
 import numpy as np
 
-from ..calibration.data.samples import Purpose, Sample
 from ..calibration.request import clips_needed
 from ..calibration.scoring.evaluation import Check, evaluate_model
 from ..calibration.scoring.measures import PICTURE_PSNR, psnr
 from ..calibration.scoring.observe import observe, observe_model
+from ..data.samples import Purpose, Sample
 from ..runtime.backends.engines import Engine, matching
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.promise import Promise

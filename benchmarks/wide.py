@@ -20,8 +20,8 @@ import numpy as np
 from PIL import Image
 
 from ..calibration import krcps, rcps
-from ..calibration.data.generated import generate
-from ..calibration.data.samples import Purpose
+from ..data.generated import generate
+from ..data.samples import Purpose
 from ..runtime import load
 from ..runtime.bundle.folder import Bundle
 from ..runtime.inputs.frames import Pixels

@@ -1,6 +1,6 @@
 """Risk control for intervals: on plain arrays from any model, or on a bundle's own engines."""
 
-from .data.sampling import sample
+from ..data.sampling import sample
 from .deploy import build
 from .procedure import calibrate
 from .risk.bounds import rows_needed

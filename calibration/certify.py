@@ -10,8 +10,11 @@ from ..runtime.bundle.factors import grouped
 from ..runtime.bundle.manifest import Manifest
 from ..runtime.bundle.promise import Promise
 from ..runtime.errors import InputError
+from ..runtime.guarantee.intervals import on_scale
 from .risk.control import GROUPS, Calibration, krcps, rcps
 from .scoring.observe import Observed
+
+_NEVER_COVERED = -1e15  # stands for the logarithm of a true value that is not positive
 
 
 def group_labels(manifest: Manifest, promise: Promise) -> list[int] | None:
@@ -46,7 +49,9 @@ def certify(manifest: Manifest, promise: Promise, rows: Observed) -> Calibration
     distinct = set(
         zip(rows.clip.tolist(), names if promise.method == "rcps" else [""] * len(rows), strict=True)
     )
-    lower, point, upper = rows.quantiles
+    logs = np.array([factor.widening == "log" for factor in manifest.reported])
+    lower, point, upper = on_scale(rows.quantiles, logs)
+    truth = np.where(logs & (rows.truth <= 0), _NEVER_COVERED, on_scale(rows.truth, logs))
     options: dict[str, Any] = {
         "bound": promise.bound,
         "scaling": promise.scaling,
@@ -54,11 +59,11 @@ def certify(manifest: Manifest, promise: Promise, rows: Observed) -> Calibration
         "known": None if rows.known.all() else rows.known,
         "sequences": rows.clip if len(distinct) < len(rows) else None,
         "strata": names if names.size and names[0] else None,
-        "units": [factor.range for factor in manifest.reported],
+        "units": [factor.widened_range for factor in manifest.reported],
         "names": manifest.names,
         "seed": zlib.crc32(rows.truth.tobytes()),  # so that engines that agree get lambdas that agree
     }
-    arrays = rows.truth, point, lower, upper
+    arrays = truth, point, lower, upper
     if promise.method == "rcps":
         alphas = [promise.alpha_of(name) for name in manifest.names]
         return rcps(*arrays, alphas, promise.delta, control=promise.control, **options)

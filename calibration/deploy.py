@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from ..data.labelled import bundle_ledger
 from ..runtime.backends.engines import Engine, matching
 from ..runtime.backends.gpu import ingest
 from ..runtime.bundle.folder import Bundle, Location, content_name
@@ -11,7 +12,6 @@ from ..runtime.bundle.manifest import Plan
 from ..runtime.drawing.painter import generator_engine
 from ..runtime.errors import BundleError, EngineError
 from ..runtime.progress import track
-from .data.labelled import bundle_ledger
 from .procedure import calibrate_engines, rewrite
 from .request import Request
 

@@ -8,6 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..data.folder import fingerprint
+from ..data.labelled import bundle_ledger
+from ..data.samples import Purpose
+from ..data.split import encode_ledger
 from ..runtime.backends.engines import Engine, matching
 from ..runtime.bundle.atomic import new_folder, sole_writer
 from ..runtime.bundle.folder import Bundle, Location, content_name
@@ -17,10 +21,6 @@ from ..runtime.bundle.promise import Promise
 from ..runtime.errors import CalibrationError, EngineError, InputError
 from ..runtime.guarantee.intervals import Floats, Widener
 from .certify import certify, strata
-from .data.folder import fingerprint
-from .data.labelled import bundle_ledger
-from .data.samples import Purpose
-from .data.split import encode_ledger
 from .detector import fit_detector
 from .request import Request
 from .risk.control import rcps

@@ -10,6 +10,12 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
+from ..data.degrade.camera import camera_without
+from ..data.folder import Entry, Role
+from ..data.generated import MAX_ROWS, Generated
+from ..data.labelled import Labelled, read_labels
+from ..data.samples import ROWS, Purpose, Source
+from ..data.split import Ledger, describe_split, ledger_of, split_for_calibration
 from ..runtime.backends.engines import Engine
 from ..runtime.bundle.folder import Bundle, Location
 from ..runtime.bundle.manifest import Manifest
@@ -17,12 +23,6 @@ from ..runtime.bundle.promise import Promise
 from ..runtime.bundle.schema import main_problem
 from ..runtime.errors import CalibrationError, InputError
 from .certify import group_labels
-from .data.camera import camera_without
-from .data.folder import Entry, Role
-from .data.generated import MAX_ROWS, Generated
-from .data.labelled import Labelled, read_labels
-from .data.samples import ROWS, Purpose, Source
-from .data.split import Ledger, describe_split, ledger_of, split_for_calibration
 from .risk.bounds import rows_needed
 
 _ROWS_PER_CORRUPTION = 2000

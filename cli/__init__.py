@@ -9,7 +9,18 @@ from typing import Annotated
 
 import typer
 
-from . import calibrating, discovering, exchanging, figuring, measuring, modelling, predicting, serving
+from . import (
+    calibrating,
+    discovering,
+    evaluating,
+    figuring,
+    freezing,
+    measuring,
+    modelling,
+    predicting,
+    serving,
+    wrapping,
+)
 from .printing import print_error, tell
 
 _EXTRAS: dict[str, str] = dict.fromkeys(
@@ -21,6 +32,7 @@ _EXTRAS: dict[str, str] = dict.fromkeys(
         "tomli",
         "pytorch_optimizer",
         "huggingface_hub",
+        "timm",
     ),
     "train",
 )
@@ -35,10 +47,10 @@ app = typer.Typer(
 )
 for panel, commands in {
     "Serve": (serving.demo, predicting.predict, serving.inspect, serving.doctor),
-    "Calibrate": (calibrating.sample, calibrating.calibrate, calibrating.evaluate, calibrating.build),
+    "Calibrate": (calibrating.sample, calibrating.calibrate, evaluating.evaluate, calibrating.build),
     "Measure": (measuring.bench, measuring.verify, measuring.experiment, figuring.figure),
     "Make a model": (modelling.train, discovering.discover, modelling.export, modelling.invert),
-    "Your own stack": (exchanging.wrap, exchanging.freeze),
+    "Your own stack": (wrapping.wrap, freezing.freeze),
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
@@ -94,4 +106,5 @@ class _Stderr(logging.Handler):
     """Looks up stderr at each message, so that it prints above a progress bar and not through it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        tell("warning: " * (record.levelno > logging.INFO) + record.getMessage())
+        prefix = "warning: " if record.levelno > logging.INFO else ""
+        tell(prefix + record.getMessage())

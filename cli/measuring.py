@@ -7,7 +7,6 @@ from typing import Annotated, Any, cast
 from typer import Argument, Exit, Option
 
 from . import options
-from .exchanging import frame_size
 from .printing import plain, print_error, print_json, print_table
 
 
@@ -113,7 +112,7 @@ def bench(
         fps=fps,
         n=n,
         baselines=baselines,
-        frame=frame_size(frame),
+        frame=options.frame_size(frame),
         layout=cast(Any, layout),
         boxes=boxes,
         data=data,

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,12 +77,36 @@ Limits = Annotated[
 ClipFrames = Annotated[
     int | None, Option(min=1, metavar="N", help="Cut long drives into clips of N consecutive frames.")
 ]
+Folders = Annotated[
+    list[Path] | None,
+    Option("--data", metavar="DIR", help="A labelled folder: pictures, and a truth.csv. Repeatable."),
+]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input", metavar="NAME", help="A column of truth.csv that is also known when serving. Repeatable."
+    ),
+]
+AsRecorded = Annotated[
+    bool | None,
+    Option(
+        "--as-recorded/--degraded", help="Promise only the frames as recorded, and not the degraded mix too."
+    ),
+]
 Delta = Annotated[float | None, Option(help="The chance that calibration fails to secure alpha.")]
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Change a setting, such as encoder.steps=100. Repeatable."),
 ]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder that `train` wrote.")]
+
+
+def frame_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if (match := re.fullmatch(r"(\d{1,9})x(\d{1,9})", text.lower())) is None:
+        raise BadParameter(f"{text!r} is not a size such as 1920x1080")
+    return int(match[1]), int(match[2])
 
 
 def by_name(items: list[str] | None) -> dict[str, str]:

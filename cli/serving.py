@@ -19,8 +19,8 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the panels.")] = Path("semint-demo"),
 ) -> None:
     """Degrade a few road scenes, print their intervals beside the truth, and draw them."""
-    from ..calibration.data.generated import generate
-    from ..calibration.data.samples import Purpose
+    from ..data.generated import generate
+    from ..data.samples import Purpose
     from ..runtime import load
     from ..runtime.bundle.folder import BUILT_IN
 

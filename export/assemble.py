@@ -8,10 +8,10 @@ import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from ..calibration.data.samples import Purpose
 from ..calibration.procedure import calibrate_engines, runnable
 from ..calibration.request import Request
 from ..calibration.scoring.observe import draw
+from ..data.samples import Purpose
 from ..runtime.bundle.folder import PROBES, Bundle, encode_probes
 from ..runtime.bundle.graphs import INPUT, OutputLayout
 from ..runtime.errors import EngineError

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..calibration.data.samples import Purpose
 from ..calibration.request import Request, changed_promise
+from ..data.samples import Purpose
 from ..runtime.bundle.atomic import check_new_folder, new_folder
 from ..runtime.bundle.folder import Bundle, Location
 from ..runtime.bundle.manifest import GeneratorSizes, Manifest, Outputs

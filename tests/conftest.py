@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from semint.calibration.data.generated import generate
-from semint.calibration.data.samples import Purpose
+from semint.data.generated import generate
+from semint.data.samples import Purpose
 from semint.runtime import load
 from semint.runtime.bundle.folder import Bundle
 

@@ -34,7 +34,7 @@ def test_a_bundle_gives_the_same_numbers_pictures_and_promise():
 def test_a_bundle_keeps_its_own_mix_and_can_be_calibrated_again(tmp_path):
     assert all(check.passed for check in verify(OLD / "bundle", n=300, budget_ms=1e6, seconds=0.01)[1])
     manifest = calibrate(OLD / "bundle", out=tmp_path / "new", n=100, **ONE).manifest
-    assert (manifest.format, manifest.promise.camera, len(manifest.calibrations)) == (2, (), 2)
+    assert (manifest.format, manifest.promise.camera, len(manifest.calibrations)) == (3, (), 2)
     assert load(tmp_path / "new", backend="openvino").names == ("colour", "shape")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from helpers import python
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ("runtime", "calibration", "export", "benchmarks", "training", "cli")
+FOLDERS = ("runtime", "data", "calibration", "export", "benchmarks", "training", "cli")
 
 
 def test_the_wheel_holds_every_file_and_serves(tmp_path):

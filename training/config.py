@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from ..calibration.data.camera import camera_without
-from ..calibration.data.corruptions import Corruption
+from ..data.degrade.camera import camera_without
+from ..data.degrade.corruptions import Corruption
 from ..runtime.bundle.factors import Name, Unit, check_names
 from ..runtime.bundle.promise import CAMERA, CameraPart
 from ..runtime.bundle.schema import Record, main_problem

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..calibration.data.clips import by_number, check_independent
-from ..calibration.data.folder import Role, file_digest
-from ..calibration.data.split import Ledger
+from ..data.clips import by_number, check_independent
+from ..data.folder import Role, file_digest
+from ..data.split import Ledger
 from ..runtime.errors import InputError
 from ..runtime.inputs.images import find_images
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..calibration.data.folder import Entry, Role
-from ..calibration.data.spans import declared_factors, with_spans
-from ..calibration.data.split import Ledger, encode_ledger, ledger_of
+from ..data.folder import Entry, Role
+from ..data.spans import declared_factors, with_spans
+from ..data.split import Ledger, encode_ledger, ledger_of
 from ..runtime.bundle.atomic import write_file
 from ..runtime.bundle.folder import Location
 from ..runtime.errors import InputError

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, ValidationError
 
-from ..calibration.data.split import Ledger, decode_ledger
+from ..data.split import Ledger, decode_ledger
 from ..runtime.bundle.atomic import write_file
 from ..runtime.bundle.factors import Factor
 from ..runtime.bundle.folder import Location

@@ -9,6 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ...data.degrade.camera import camera_without
+from ...data.folder import Entry, Role, fingerprint
+from ...data.generated import MAX_ROWS, Generated
+from ...data.labelled import Labelled, bundle_ledger, read_labels
+from ...data.samples import RECORDED, ROWS, Purpose, Source
+from ...data.split import recalled
 from ...runtime.backends.engines import Engine
 from ...runtime.bundle.folder import Bundle, Location
 from ...runtime.bundle.manifest import EngineCalibration, Manifest
@@ -18,12 +24,6 @@ from ...runtime.guarantee.intervals import Widener
 from ...runtime.loading import load
 from ...runtime.model import Model
 from ..certify import strata
-from ..data.camera import camera_without
-from ..data.folder import Entry, Role, fingerprint
-from ..data.generated import MAX_ROWS, Generated
-from ..data.labelled import Labelled, bundle_ledger, read_labels
-from ..data.samples import RECORDED, ROWS, Purpose, Source
-from ..data.split import recalled
 from ..risk.confidence import risk_bounds
 from .observe import Observed, draw, observe_model
 from .scores import Score, clip_means, is_binary, missed, score

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ...data.degrade.corruptions import Corruption
+from ...data.folder import Role
+from ...data.generated import generate
+from ...data.labelled import load_entries, read_labels
+from ...data.samples import Purpose, Sample, degraded, named_corruptions
 from ...runtime.bundle.factors import Factor
 from ...runtime.bundle.folder import Location
 from ...runtime.errors import InputError
 from ...runtime.model import Model
 from ...runtime.result import Interval, describe_interval, format_interval
-from ..data.corruptions import Corruption
-from ..data.folder import Role
-from ..data.generated import generate
-from ..data.labelled import load_entries, read_labels
-from ..data.samples import Purpose, Sample, degraded, named_corruptions
 
 _PAPER, _INK, _FAINT, _TRACK = (250, 250, 248), (28, 30, 36), (104, 108, 118), (222, 223, 226)
 _BLUE, _RED, _GREEN = (38, 110, 214), (200, 40, 36), (20, 140, 70)

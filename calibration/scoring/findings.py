@@ -8,12 +8,12 @@ from importlib.metadata import version
 
 import numpy as np
 
+from ...data.folder import fingerprint
+from ...data.generated import Generated
+from ...data.labelled import Labelled
 from ...runtime.bundle.folder import MANIFEST, Location
 from ...runtime.bundle.manifest import decode
 from ...runtime.errors import BundleError
-from ..data.folder import fingerprint
-from ..data.generated import Generated
-from ..data.labelled import Labelled
 from .evaluation import Check, Evaluation
 from .observe import Observed
 from .scores import Score, clip_means, score

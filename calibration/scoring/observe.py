@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...data.samples import Purpose, Sample, Source
 from ...runtime.bundle.graphs import OutputLayout, Runner, run_many
 from ...runtime.bundle.manifest import Manifest
 from ...runtime.guarantee.calibrated import check_finite, wholly_masked
@@ -16,7 +17,6 @@ from ...runtime.guarantee.domain import Detector
 from ...runtime.guarantee.intervals import Floats
 from ...runtime.model import Model
 from ...runtime.progress import track
-from ..data.samples import Purpose, Sample, Source
 
 _CHUNK = 64  # frames at a time, so that each engine's weights stay in the cache for a while
 

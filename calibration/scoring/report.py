@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
+from ...data.samples import Purpose
 from ...runtime.bundle.atomic import write_file
 from ...runtime.bundle.folder import Location
 from ...runtime.errors import CalibrationError
 from ...runtime.loading import load
-from ..data.samples import Purpose
 from ..plots import risk_histogram, width_bars
 from ..risk.confidence import CONFIDENCE
 from .evaluation import Evaluation

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...calibration.data.samples import RECORDED, Sample
+from ...data.samples import RECORDED, Sample
 from ...runtime.bundle.factors import Factor
 from ...runtime.errors import InputError
 from ...runtime.guarantee.intervals import Floats

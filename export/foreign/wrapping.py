@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple, cast, get_args
 
 import onnx
 
-from ...calibration.data.folder import Role
-from ...calibration.data.samples import Purpose
-from ...calibration.data.spans import declared_factors, with_spans
 from ...calibration.request import Request
 from ...calibration.scoring.observe import draw
+from ...data.folder import Role
+from ...data.samples import Purpose
+from ...data.spans import declared_factors, with_spans
 from ...runtime.backends.engines import matching
 from ...runtime.bundle.atomic import new_folder
 from ...runtime.bundle.factors import Factor

@@ -14,6 +14,9 @@ from .schema import Record
 Name = Annotated[str, Field(min_length=1, max_length=64, pattern=r"^\w(?:[\w .-]*\w)?$")]
 Unit = Annotated[str, Field(max_length=32, pattern=r"^\P{C}*$")]
 TABLE_COLUMNS = ("file", "corruption", "mask", "sequence", "original")
+BOX = ("box_left", "box_top", "box_width", "box_height")
+"""A box's columns in truth.csv, in pixels, and its side inputs, as shares of the frame."""
+_LEAST_BOX_MARGIN = 0.05
 
 
 class Direction(Record):
@@ -28,7 +31,8 @@ class Factor(Record):
     """A channel's value is `scale * style + offset`, and a direction's is `read @ styles + offset`.
 
     `span` is the range that the model knows, in `unit`. `limits` are physical ones, which no true
-    value can pass: intervals are cut there, and nowhere else.
+    value can pass: intervals are cut there, and nowhere else. With `widening` "log", the encoder's
+    quantiles are positive, and lambda acts on their logarithms.
     """
 
     name: Name
@@ -40,6 +44,7 @@ class Factor(Record):
     direction: Annotated[Direction | None, Field(repr=False)] = None
     scale: float = 1.0
     offset: float = 0.0
+    widening: Literal["linear", "log"] = "linear"
 
     @model_validator(mode="after")
     def _check(self) -> "Factor":
@@ -49,6 +54,8 @@ class Factor(Record):
             raise ValueError(f"factor {self.name!r} has values outside its limits")
         if self.channel is not None and self.direction is not None:
             raise ValueError(f"factor {self.name!r} cannot be both a channel and a direction")
+        if self.widening == "log" and self.span[0] <= 0:
+            raise ValueError(f"factor {self.name!r} is widened on a log scale, so its span must be positive")
         return self
 
     @property
@@ -60,6 +67,11 @@ class Factor(Record):
     @property
     def range(self) -> float:
         return self.span[1] - self.span[0]
+
+    @property
+    def widened_range(self) -> float:
+        """The range, on the scale where lambda acts."""
+        return math.log(self.span[1] / self.span[0]) if self.widening == "log" else self.range
 
     @property
     def least(self) -> float:
@@ -74,6 +86,22 @@ class Factor(Record):
         if self.direction is not None:
             return len(self.direction.move) == styles and len(self.direction.read) in (0, styles)
         return styles == 0 if self.channel is None else self.channel < styles
+
+
+class SideInput(Record):
+    """A number that the encoder reads beside the picture. `span` is its range in the training rows."""
+
+    name: Name
+    span: tuple[float, float]
+
+    @property
+    def allowed(self) -> tuple[float, float]:
+        """A row beyond this is out of domain."""
+        low, high = self.span
+        margin = (high - low) / 2
+        if self.name in BOX:
+            margin = max(margin, _LEAST_BOX_MARGIN)
+        return low - margin, high + margin
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ Shape = tuple[int, ...]
 Profile = dict[str, tuple[Shape, Shape, Shape]]
 """The least, the usual and the largest shape of each input."""
 
-INPUT, OUTPUT = "input", "output"
+INPUT = "input"
+SIDE_INPUT = "inputs"
+OUTPUT = "output"
 BATCH = 16
 BATCHES = (1, 4, BATCH)
 """The batch sizes at which encoders run. Calibration covers each."""

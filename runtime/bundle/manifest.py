@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from ..errors import BundleError
-from .factors import Factor, check_names
-from .migration import manifest_from_1
+from .factors import BOX, Factor, SideInput, check_names
+from .migration import migrated_manifest
 from .promise import Promise
 from .schema import Record, main_problem
 
-FORMAT = 2
+FORMAT = 3
 
 Backend = Literal["onnxruntime", "openvino", "cuda", "tensorrt"]
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
@@ -70,13 +70,26 @@ class Plan(Record):
     flags: tuple[str, ...]
 
 
+class Widths(Record):
+    """Each factor's mean width on the calibration rows as they were recorded, in its unit.
+
+    `as_recorded` is what a promise about those rows alone would give, and `blind` is the width of an
+    interval that ignores the picture.
+    """
+
+    served: tuple[float, ...]
+    as_recorded: tuple[float, ...]
+    blind: tuple[float, ...]
+
+
 class EngineCalibration(Record):
     """The bundle's promise, secured on one engine from `n` independent rows.
 
     An engine whose kernels round differently at another `batch` size has an entry for that size too.
     `probes` is the engine's [frame][lower, point, upper][factor] output on the probe frames, and
     `probe_scores` their domain scores. `relative_width` is the mean width over that of fp32, on the
-    same tuning rows. `detector` names the out-of-domain check's file.
+    same tuning rows. `detector` names the out-of-domain check's file, and `split` is the digest of the
+    labelled rows that were used.
     """
 
     backend: Backend
@@ -90,21 +103,27 @@ class EngineCalibration(Record):
     probes: tuple[tuple[tuple[float, ...], tuple[float, ...], tuple[float, ...]], ...]
     probe_scores: tuple[float, ...] = ()
     detector: FileName | None = None
+    split: str | None = None
+    widths: Widths | None = None
 
 
 class Manifest(Record):
-    format: Literal[2] = FORMAT
+    format: Literal[3] = FORMAT
     description: str
     preprocessing: Preprocessing
     outputs: Outputs
     generator: GeneratorSizes | None = None
     networks: dict[str, dict[str, JsonValue]]  # each architecture, for the record and for baselines
     factors: Annotated[tuple[Factor, ...], Field(min_length=1)]  # all that the encoder estimates
+    inputs: tuple[SideInput, ...] = ()  # a box's four come first
+    needs_box: bool = False  # it learnt from boxes alone, so a whole frame is refused
+    probe_inputs: tuple[tuple[float, ...], ...] = ()
     corruptions: Annotated[tuple[str, ...], Field(min_length=1)]
     files: dict[FileName, File] = Field(default_factory=dict)
     plans: tuple[Plan, ...] = ()
     promise: Promise = Promise()
-    data: str | None = None  # a fingerprint of the labelled folder behind the promise
+    data: str | None = None  # a fingerprint of the labelled files' names and labels
+    split: str | None = None  # the digest of the labelled rows behind the promise, with their roles
     ledger: FileName | None = None  # what each labelled picture was used for
     clip_frames: PositiveInt | None = None
     calibrations: tuple[EngineCalibration, ...] = ()
@@ -119,7 +138,14 @@ class Manifest(Record):
             self.outputs.features == 0
         ):
             raise ValueError("the promise or the generator does not fit the encoder")
+        check_names([*names, *(each.name for each in self.inputs)], [])
+        if self.needs_box and not self.reads_boxes:
+            raise ValueError("an encoder that needs a box must read its size and place")
+        if any(len(row) != len(self.inputs) for row in self.probe_inputs):
+            raise ValueError("the probes do not have one value per side input")
         for entry in self.calibrations:
+            if entry.split != self.split:
+                raise ValueError("a calibration is of other rows than the promise")
             rows = [row for probe in entry.probes for row in probe]
             rows += [entry.lam] if isinstance(entry.lam, tuple) else []
             if not entry.probes or any(len(row) != len(self.names) for row in rows):
@@ -138,6 +164,15 @@ class Manifest(Record):
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(factor.name for factor in self.reported)
+
+    @property
+    def reads_boxes(self) -> bool:
+        return tuple(each.name for each in self.inputs[: len(BOX)]) == BOX
+
+    @property
+    def user_inputs(self) -> tuple[SideInput, ...]:
+        """The side inputs that a caller gives by name."""
+        return self.inputs[len(BOX) :] if self.reads_boxes else self.inputs
 
     @property
     def labelled(self) -> bool:
@@ -168,7 +203,7 @@ def decode(data: bytes, place: str) -> Manifest:
     if checksum != digest:
         raise BundleError(f"{place} is damaged or was edited (its checksum differs): {remedy}")
     try:
-        return Manifest.model_validate(manifest_from_1(content) if version == 1 else content)
+        return Manifest.model_validate(migrated_manifest(content))
     except ValidationError as error:
         raise BundleError(f"{place} is invalid ({main_problem(error)}): {remedy}") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -22,7 +22,7 @@ def encoder_from_1(spec: Content) -> Content:
     return spec | {"width": side, "height": side}
 
 
-def manifest_from_1(content: Content) -> Content:
+def _manifest_from_1(content: Content) -> Content:
     """Its promise names no camera variation, so the bundle keeps its own mix."""
     content = dict(content)
     sizes, rules, networks = content.pop("sizes"), content["preprocessing"], content["networks"]
@@ -34,3 +34,12 @@ def manifest_from_1(content: Content) -> Content:
         "networks": networks | {"encoder": encoder_from_1(networks["encoder"])},
         "factors": [factor_from_1(factor) for factor in content["factors"]],
     }
+
+
+def migrated_manifest(content: Content) -> Content:
+    """Format 3 only adds keys to format 2, and their defaults say what that format did."""
+    if content["format"] == 1:
+        content = _manifest_from_1(content)
+    if content["format"] == 2:
+        content = content | {"format": 3}
+    return content

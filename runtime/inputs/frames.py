@@ -43,6 +43,18 @@ def _covered(start: float, length: float, limit: int) -> tuple[int, int]:
     return first, end - first
 
 
+def box_shares(region: Region | None, height: int, width: int) -> tuple[float, float, float, float]:
+    """The left, top, width and height of a region that `fit_box` accepts, as shares of the picture.
+
+    Its edges go to the nearest whole pixel, and it is cut to the picture. None is the whole picture.
+    """
+    if region is None:
+        return 0.0, 0.0, 1.0, 1.0
+    left, across = _covered(float(region[0]), float(region[2]), width)
+    top, down = _covered(float(region[1]), float(region[3]), height)
+    return left / width, top / height, across / width, down / height
+
+
 def _centred(first: int, length: int, kept: int, step: int) -> slice:
     kept = (kept // step or 1) * step
     first = (first + (length - kept) // 2 * (length > kept)) // step * step

@@ -7,14 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
-from semint.calibration.data import camera
-from semint.calibration.data.corruptions import Corruption, degrade
-from semint.calibration.data.dice import NumpyDice
-from semint.calibration.data.samples import Sample, degraded
+from semint.data.degrade import camera
+from semint.data.degrade.corruptions import Corruption, degrade
+from semint.data.degrade.draws import NumpyDraws
+from semint.data.samples import Sample, degraded
 from semint.runtime import InputError
 from semint.runtime.bundle.promise import CAMERA
 from semint.runtime.inputs.resize import resize
-from semint.training.loops.batches import TorchDice
+from semint.training.loops.batches import TorchDraws
 
 NAMES = ("clean", "down8", "mask60", "speckle30", "noise25", "jpeg15")
 
@@ -56,10 +56,10 @@ def test_jpeg_is_libjpegs(scenes, quality):
     )
 
 
-class SameDraws(NumpyDice):
+class SameDraws(NumpyDraws):
     """NumPy's random numbers, as tensors."""
 
-    xp, table, cast = torch, TorchDice().table, TorchDice.cast
+    xp, table, cast = torch, TorchDraws().table, TorchDraws.cast
 
     def __getattribute__(self, name):
         found = super().__getattribute__(name)
@@ -70,9 +70,9 @@ class SameDraws(NumpyDice):
 
 def test_numpy_and_torch_give_the_same_frames(pictures):
     frames = np.concatenate([pictures] * 3)
-    hands = list(zip(map(Corruption.named, NAMES), np.arange(60).reshape(6, -1), strict=True))
-    expected = degrade(frames, hands, CAMERA, NumpyDice(np.random.default_rng(0)), True)
-    found = degrade(torch.from_numpy(frames), hands, CAMERA, SameDraws(np.random.default_rng(0)), True)
+    groups = list(zip(map(Corruption.named, NAMES), np.arange(60).reshape(6, -1), strict=True))
+    expected = degrade(frames, groups, CAMERA, NumpyDraws(np.random.default_rng(0)), True)
+    found = degrade(torch.from_numpy(frames), groups, CAMERA, SameDraws(np.random.default_rng(0)), True)
     assert np.mean(np.abs(found.numpy() - expected.astype(int)) > 1) < 0.005
 
 

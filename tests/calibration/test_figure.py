@@ -6,9 +6,9 @@ from helpers import python
 from PIL import Image
 
 from semint.calibration import sample
-from semint.calibration.data.generated import generate
-from semint.calibration.data.samples import Purpose
 from semint.calibration.scoring.figure import _BLUE, _GREEN, _SCALE, degradation_figure
+from semint.data.generated import generate
+from semint.data.samples import Purpose
 
 
 def marks(figure):

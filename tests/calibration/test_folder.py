@@ -9,10 +9,10 @@ from hypothesis import given
 from PIL import Image
 
 from semint.calibration import sample
-from semint.calibration.data.folder import Role, read_folder
-from semint.calibration.data.generated import generate
-from semint.calibration.data.labelled import load_entries, read_labels
-from semint.calibration.data.samples import Purpose
+from semint.data.folder import Role, read_folder
+from semint.data.generated import generate
+from semint.data.labelled import load_entries, read_labels
+from semint.data.samples import Purpose
 from semint.runtime import InputError
 from semint.runtime.bundle.folder import Bundle
 from semint.runtime.inputs.preprocess import prepare

@@ -61,8 +61,8 @@ def test_each_promise_is_stored_served_and_kept(tiny_copy, changes, words):
 
 
 def test_evaluation_scores_what_predict_serves(tiny):
-    from semint.calibration.data.generated import generate
-    from semint.calibration.data.samples import Purpose
+    from semint.data.generated import generate
+    from semint.data.samples import Purpose
 
     model, samples = load(tiny.folder), list(generate(tiny, 400, 0, Purpose.EVALUATION))
     pairs = [(s.truth, r) for s in samples if (r := model.predict(s.pixels, s.mask)).in_domain]

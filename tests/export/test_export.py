@@ -8,9 +8,9 @@ from onnx import parser
 from onnx.reference import ReferenceEvaluator
 
 from semint.benchmarks.networks import random_generator
-from semint.calibration.data.generated import generate
-from semint.calibration.data.samples import Purpose
 from semint.calibration.scoring.measures import psnr
+from semint.data.generated import generate
+from semint.data.samples import Purpose
 from semint.export import export, parity
 from semint.export.assemble import FP32_ERROR, check_values, run_graph
 from semint.export.lint import lint

@@ -10,8 +10,8 @@ from onnx import numpy_helper
 from PIL import Image
 
 from semint.calibration import build
-from semint.calibration.data.folder import Role, file_digest
-from semint.calibration.data.labelled import bundle_ledger
+from semint.data.folder import Role, file_digest
+from semint.data.labelled import bundle_ledger
 from semint.export import freeze, wrap
 from semint.runtime import SemintError, load
 from semint.runtime.bundle.folder import Bundle

@@ -421,8 +421,8 @@ def test_a_million_frames_do_not_grow_memory():
     done = python(
         """
         import re, time, numpy as np
-        from semint.calibration.data.generated import generate
-        from semint.calibration.data.samples import Purpose
+        from semint.data.generated import generate
+        from semint.data.samples import Purpose
         from semint.runtime import DriftMonitor, load
         model, monitor = load("road"), DriftMonitor()
         samples = [(s.pixels, s.mask) for s in generate(model.bundle, 64, 0, Purpose.SAMPLE)]

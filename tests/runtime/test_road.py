@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 from semint.calibration import evaluate
-from semint.calibration.data.corruptions import Corruption
-from semint.calibration.data.generated import generate
-from semint.calibration.data.samples import Purpose, Sample, degraded
 from semint.calibration.scoring.measures import psnr
+from semint.data.degrade.corruptions import Corruption
+from semint.data.generated import generate
+from semint.data.samples import Purpose, Sample, degraded
 from semint.runtime import Interval
 from semint.runtime.backends.engines import Engine
 from semint.runtime.bundle.folder import Bundle

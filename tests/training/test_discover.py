@@ -6,8 +6,8 @@ import tomli
 import torch
 from PIL import Image
 
-from semint.calibration.data.labelled import read_labels
 from semint.calibration.scoring.measures import psnr
+from semint.data.labelled import read_labels
 from semint.runtime import InputError
 from semint.runtime.bundle.factors import Axes
 from semint.training import Generator, GeneratorSpec, discover, invert, open_run

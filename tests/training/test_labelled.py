@@ -10,8 +10,8 @@ from PIL import Image
 
 from semint.benchmarks import verify
 from semint.calibration import calibrate, evaluate, sample
-from semint.calibration.data.folder import Role, file_digest
-from semint.calibration.data.labelled import bundle_ledger, read_labels
+from semint.data.folder import Role, file_digest
+from semint.data.labelled import bundle_ledger, read_labels
 from semint.export import export
 from semint.runtime import BundleError, CalibrationError, InputError, load
 from semint.training import open_run, read_config, train

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...calibration.data.folder import Role, file_digest
-from ...calibration.data.samples import RECORDED, Sample, degraded, named_corruptions
-from ...calibration.data.sampling import write_folder
-from ...calibration.data.split import LEAST_HELD_BACK
 from ...calibration.request import clips_needed
 from ...calibration.scoring.measures import psnr
+from ...data.folder import Role, file_digest
+from ...data.samples import RECORDED, Sample, degraded, named_corruptions
+from ...data.sampling import write_folder
+from ...data.split import LEAST_HELD_BACK
 from ...runtime.bundle.factors import Axes
 from ...runtime.bundle.folder import Location
 from ...runtime.bundle.promise import Promise

@@ -8,10 +8,10 @@ from itertools import islice
 import numpy as np
 import torch
 
-from ...calibration.data.folder import Entry, Role, read_folder
-from ...calibration.data.labelled import load_entries
-from ...calibration.data.split import LEAST_HELD_BACK, describe_split, split_for_training
 from ...calibration.request import clips_needed, has_clips, labelled_clips
+from ...data.folder import Entry, Role, read_folder
+from ...data.labelled import load_entries
+from ...data.split import LEAST_HELD_BACK, describe_split, split_for_training
 from ...runtime.bundle.factors import Direction, Factor
 from ...runtime.bundle.manifest import Preprocessing
 from ...runtime.bundle.promise import Promise

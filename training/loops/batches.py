@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...calibration.data.filters import filtered
-from ...calibration.data.folder import Entry
-from ...calibration.data.labelled import load_entries
-from ...calibration.data.samples import Sample
+from ...data.degrade.filters import filtered
+from ...data.folder import Entry
+from ...data.labelled import load_entries
+from ...data.samples import Sample
 from ...runtime.bundle.manifest import Preprocessing
 from ...runtime.inputs.frames import fit_box
 from ...runtime.inputs.resize import weights
@@ -24,8 +24,8 @@ CACHE_BYTES = 1 << 30
 """The most memory that decoded training pictures take."""
 
 
-class TorchDice:
-    """`Dice` for a step that a CUDA graph replays: how many rows are chosen never varies, only which."""
+class TorchDraws:
+    """`Draws` for a step that a CUDA graph replays: how many rows are chosen never varies, only which."""
 
     xp: Any = torch
 
@@ -47,9 +47,9 @@ class TorchDice:
     def some(self, rows: int, share: float) -> Tensor:
         return self._shuffled(rows)[: max(round(share * rows), 1)]
 
-    def deal(self, rows: int, ways: int) -> list[Tensor]:
-        """With fewer rows than hands, a row is in several."""
-        return list((self._shuffled(max(rows, ways)) % rows).tensor_split(ways))
+    def partition(self, rows: int, count: int) -> list[Tensor]:
+        """With fewer rows than groups, a row is in several."""
+        return list((self._shuffled(max(rows, count)) % rows).tensor_split(count))
 
     def table(self, make: Callable[..., NDArray[Any]], *arguments: Any) -> Tensor:
         if (key := (make, arguments)) not in self._tables:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...calibration.data.camera import resaving
-from ...calibration.data.corruptions import Corruption, degrade
-from ...calibration.data.folder import Entry
+from ...data.degrade.camera import resaving
+from ...data.degrade.corruptions import Corruption, degrade
+from ...data.folder import Entry
 from ...runtime.bundle.factors import Axes, Factor
 from ...runtime.bundle.manifest import Preprocessing
 from ..config import Config, EncoderConfig
@@ -18,7 +18,7 @@ from ..networks.encoder import Encoder, EncoderSpec, Estimate
 from ..networks.perceptual import PictureLoss
 from ..networks.pretrained import load_backbone
 from ..networks.stylegan import Generator
-from .batches import GeneratedBatches, LabelledBatches, TorchDice
+from .batches import GeneratedBatches, LabelledBatches, TorchDraws
 from .devices import compute_dtype, device
 from .losses import factor_loss, row_weights, style_loss
 from .stage import Stage
@@ -81,7 +81,7 @@ def train_encoder(
     if entries and settings.epochs:
         steps = min(settings.steps, max(settings.epochs * len(entries) // settings.batch, 1))
         settings = settings.model_copy(update={"steps": steps})
-    count, dice = encoder.spec.style_dim, TorchDice()
+    count, draws = encoder.spec.style_dim, TorchDraws()
     labelled = LabelledBatches(entries, rules, settings.batch, config.seed) if entries else None
     generated = picture_loss = None
     if generator is not None:
@@ -95,8 +95,8 @@ def train_encoder(
 
     @torch.no_grad()
     def frames(pictures: Tensor) -> Tensor:
-        hands = list(zip(corruptions, dice.deal(len(pictures), len(corruptions)), strict=True))
-        return degrade(pictures, hands, config.camera, dice, rules.mask, resaving(settings.resave))
+        groups = list(zip(corruptions, draws.partition(len(pictures), len(corruptions)), strict=True))
+        return degrade(pictures, groups, config.camera, draws, rules.mask, resaving(settings.resave))
 
     def generated_loss(estimate: Estimate, styles: Tensor) -> Tensor:
         rows = row_weights(estimate) if settings.balance and not entries else None

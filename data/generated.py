@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...runtime.backends.engines import Engine, matching
-from ...runtime.bundle.factors import Axes
-from ...runtime.bundle.folder import Bundle
-from ...runtime.bundle.graphs import generator_sizes, run_one
-from ...runtime.errors import EngineError, InputError
-from ...runtime.inputs.preprocess import prepare
+from ..runtime.backends.engines import Engine, matching
+from ..runtime.bundle.factors import Axes
+from ..runtime.bundle.folder import Bundle
+from ..runtime.bundle.graphs import generator_sizes, run_one
+from ..runtime.errors import EngineError, InputError
+from ..runtime.inputs.preprocess import prepare
 from .samples import CHUNK, Purpose, Sample, degraded, named_corruptions
 
 MAX_ROWS = 1_000_000

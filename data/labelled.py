@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ...runtime.backends.engines import usable_cpus
-from ...runtime.bundle.folder import Bundle, Location
-from ...runtime.bundle.manifest import Manifest, Preprocessing
-from ...runtime.errors import InputError
-from ...runtime.inputs.prefetch import prefetch
-from ...runtime.inputs.preprocess import prepare_regions
-from .corruptions import Corruption
+from ..runtime.backends.engines import usable_cpus
+from ..runtime.bundle.folder import Bundle, Location
+from ..runtime.bundle.manifest import Manifest, Preprocessing
+from ..runtime.errors import InputError
+from ..runtime.inputs.prefetch import prefetch
+from ..runtime.inputs.preprocess import prepare_regions
+from .degrade.corruptions import Corruption
 from .folder import Entry, Role, read_folder
 from .generated import PROBE_COUNT
 from .samples import CHUNK, RECORDED, VARIED, Purpose, Sample, degraded, named_corruptions

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...runtime.bundle.folder import Location
-from ...runtime.errors import InputError
-from ...runtime.guarantee.intervals import Floats
+from ..runtime.bundle.folder import Location
+from ..runtime.errors import InputError
+from ..runtime.guarantee.intervals import Floats
 from .clips import check_independent, clip_names
 from .table import Table, read_table
 

@@ -8,7 +8,7 @@ from ...runtime.bundle.promise import CAMERA
 from ...runtime.errors import InputError
 from ...runtime.inputs.resize import weights
 from .camera import GEOMETRY, MASKED_SHARE, SENSOR, STORAGE, Change, patch, vary
-from .dice import Array, Dice
+from .draws import Array, Draws
 from .filters import filtered, jpeg, rescaled
 
 _LEVELS = {"down": (2, 256), "mask": (1, 99), "speckle": (1, 99), "noise": (1, 128), "jpeg": (1, 100)}
@@ -41,52 +41,52 @@ class Corruption:
     def masks(self) -> bool:
         return self.kind in ("mask", "speckle")
 
-    def hidden(self, n: int, size: tuple[int, int], dice: Dice) -> Array:
+    def hidden(self, n: int, size: tuple[int, int], draws: Draws) -> Array:
         """For a kind that `masks`: [n, 1, H, W], true where pixels are missing."""
         if self.kind == "speckle":
-            return dice.uniform(0, 100, n, 1, *size) < self.level
-        enlarge = (dice.table(weights, _BLOB_GRID, length) for length in size)
-        return filtered(dice.uniform(0, 100, n, 1, _BLOB_GRID, _BLOB_GRID), *enlarge) < self.level
+            return draws.uniform(0, 100, n, 1, *size) < self.level
+        enlarge = (draws.table(weights, _BLOB_GRID, length) for length in size)
+        return filtered(draws.uniform(0, 100, n, 1, _BLOB_GRID, _BLOB_GRID), *enlarge) < self.level
 
-    def changed(self, pictures: Array, dice: Dice, any_kernel: bool) -> Array:
+    def changed(self, pictures: Array, draws: Draws, any_kernel: bool) -> Array:
         """For the other kinds, on float32 [n, 3, H, W]."""
         if self.kind == "down":
-            return rescaled(pictures.clip(0, 255), self.level, dice, any_kernel)
+            return rescaled(pictures.clip(0, 255), self.level, draws, any_kernel)
         if self.kind == "noise":
-            return pictures + dice.normal(*pictures.shape) * self.level
-        return jpeg(pictures, dice.xp.full_like(pictures[:, :1, :1, :1], self.level), dice)
+            return pictures + draws.normal(*pictures.shape) * self.level
+        return jpeg(pictures, draws.xp.full_like(pictures[:, :1, :1, :1], self.level), draws)
 
 
 def degrade(
     frames: Array,
-    hands: Sequence[tuple[Corruption, Array]],
+    groups: Sequence[tuple[Corruption, Array]],
     camera: Collection[str],
-    dice: Dice,
+    draws: Draws,
     mask: bool,
     extra: Sequence[Change] = (),
 ) -> Array:
-    """Give each hand of rows its corruption, and every row the `camera`'s variation and `extra` changes.
+    """Give each group of rows its corruption, and every row the `camera`'s variation and `extra` changes.
 
     `frames` is uint8 [n, H, W, 3], or has a fourth channel if some pixels are missing already. The
     result is the encoder's input: with `mask`, a missing pixel is black and 255 in a fourth channel.
     """
-    xp, (n, height, width, channels) = dice.xp, frames.shape
-    pictures = dice.cast(xp.moveaxis(frames, 3, 1), "float32")
-    vary(pictures, GEOMETRY, camera, dice)
-    missing = pictures[:, -1:] > 2 if channels == 4 else dice.cast(xp.zeros_like(pictures[:, :1]), "bool")
+    xp, (n, height, width, channels) = draws.xp, frames.shape
+    pictures = draws.cast(xp.moveaxis(frames, 3, 1), "float32")
+    vary(pictures, GEOMETRY, camera, draws)
+    missing = pictures[:, -1:] > 2 if channels == 4 else draws.cast(xp.zeros_like(pictures[:, :1]), "bool")
     pictures = pictures[:, :3]
-    vary(pictures, SENSOR, camera, dice)
-    for corruption, rows in hands:
+    vary(pictures, SENSOR, camera, draws)
+    for corruption, rows in groups:
         if len(rows) and corruption.masks:
-            missing[rows] |= corruption.hidden(len(rows), (height, width), dice)
+            missing[rows] |= corruption.hidden(len(rows), (height, width), draws)
         elif len(rows) and corruption.level:
-            pictures[rows] = corruption.changed(pictures[rows], dice, "resampling" in camera)
-    vary(pictures, STORAGE, camera, dice)
-    vary(pictures, extra, CAMERA, dice)
-    if mask and "occluders" in camera and len(rows := dice.some(n, MASKED_SHARE)):
-        missing[rows] |= patch(missing[rows], dice) < 1
-    planes = dice.cast(pictures.clip(0, 255) + 0.5, "uint8")
+            pictures[rows] = corruption.changed(pictures[rows], draws, "resampling" in camera)
+    vary(pictures, STORAGE, camera, draws)
+    vary(pictures, extra, CAMERA, draws)
+    if mask and "occluders" in camera and len(rows := draws.some(n, MASKED_SHARE)):
+        missing[rows] |= patch(missing[rows], draws) < 1
+    planes = draws.cast(pictures.clip(0, 255) + 0.5, "uint8")
     if mask:
-        covered = dice.cast(missing, "uint8")
+        covered = draws.cast(missing, "uint8")
         planes = xp.concatenate([planes * (1 - covered), covered * 255], 1)
     return xp.stack([planes[:, channel] for channel in range(3 + mask)], 3)

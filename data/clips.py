@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...runtime.bundle.manifest import Preprocessing
-from ...runtime.errors import InputError
-from ...runtime.inputs.preprocess import prepare
+from ..runtime.bundle.manifest import Preprocessing
+from ..runtime.errors import InputError
+from ..runtime.inputs.preprocess import prepare
 from .table import Table
 
 _PAIRS, _LEAST_FILES = 32, 16

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from pydantic import ValidationError
 
-from ...runtime.bundle.factors import Factor, check_names
-from ...runtime.bundle.schema import main_problem
-from ...runtime.errors import InputError
+from ..runtime.bundle.factors import Factor, check_names
+from ..runtime.bundle.schema import main_problem
+from ..runtime.errors import InputError
 from .folder import Entry
 
 _FAR = 1e300

@@ -1,17 +1,17 @@
 """A row of calibration: a frame with its ground truth."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Protocol
 
 import numpy as np
 
-from ...runtime.errors import InputError
-from ...runtime.guarantee.intervals import Floats
-from ...runtime.inputs.frames import Mask, Pixels
-from .corruptions import Corruption, degrade
-from .dice import NumpyDice
+from ..runtime.errors import InputError
+from ..runtime.guarantee.intervals import Floats
+from ..runtime.inputs.frames import Mask, Pixels
+from .degrade.corruptions import Corruption, degrade
+from .degrade.draws import NumpyDraws
 
 GENERATED, RECORDED, VARIED = "generated", "recorded", "varied"
 """A sample's `view`: drawn by the generator, a labelled picture as it is, or one that was degraded here."""
@@ -39,7 +39,7 @@ class Purpose(IntEnum):
 class Sample:
     """An encoder's `frame`, and the `truth` [K] behind it, which is NaN where a label is missing.
 
-    Samples of one `clip` are dependent.
+    Samples of one `clip` are dependent. `inputs` [S] are the encoder's side inputs.
     """
 
     frame: Pixels
@@ -47,6 +47,8 @@ class Sample:
     corruption: str
     view: str = GENERATED
     clip: str | None = None
+    recording: str = ""
+    inputs: Floats = field(default_factory=lambda: np.zeros(0, np.float32))
 
     @property
     def pixels(self) -> Pixels:
@@ -82,11 +84,11 @@ def degraded(
 ) -> list[Sample]:
     """Each sample under its own one of `corruptions`, and the `camera`'s variation."""
     frames = np.stack([sample.frame for sample in samples])
-    hands = [
+    groups = [
         (kind, np.flatnonzero([each == kind for each in corruptions])) for kind in dict.fromkeys(corruptions)
     ]
     frames = degrade(
-        frames if frames[..., 3:].any() else frames[..., :3], hands, camera, NumpyDice(rng), mask
+        frames if frames[..., 3:].any() else frames[..., :3], groups, camera, NumpyDraws(rng), mask
     )
     return [
         replace(sample, frame=frame, corruption=corruption.name)

@@ -1,21 +1,12 @@
-"""wrap and freeze: a user's ONNX model in, and a calibrated one out."""
+"""wrap: a bundle from a user's own ONNX model."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
 from . import options
-from .printing import print_calibrations, print_table, tell
-
-
-def frame_size(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    if (match := re.fullmatch(r"(\d{1,9})x(\d{1,9})", text.lower())) is None:
-        raise BadParameter(f"{text!r} is not a size such as 1920x1080")
-    return int(match[1]), int(match[2])
+from .printing import print_calibrations, print_table
 
 
 def _numbers(text: str) -> list[float]:
@@ -88,7 +79,7 @@ def wrap(
         mean=_numbers(mean),
         std=_numbers(std),
         layout=layout,
-        size=frame_size(size),
+        size=options.frame_size(size),
         fit=fit,
         outputs=outputs or (),
         units=options.by_name(units),
@@ -102,39 +93,3 @@ def wrap(
     rows = [(name, unit, f"{own:.3g}", f"{constant:.3g}") for name, unit, own, constant in wrapped.errors]
     print_table(("factor", "unit", "mean error", "of a constant guess"), rows, left=2)
     print_calibrations(wrapped.bundle)
-
-
-def freeze(
-    bundle: options.BundleName,
-    out: Annotated[
-        Path, Option(metavar="MODEL.onnx", help="The file to write. MODEL.probes goes beside it.")
-    ],
-    frame: Annotated[
-        str | None, Option(metavar="WIDTHxHEIGHT", help="Take frames of this size, and resize them inside.")
-    ] = None,
-    backend: options.Backend = "onnxruntime",
-    precision: options.Precision = "fp32",
-    tolerance: Annotated[
-        float | None,
-        Option(
-            help="How far a host may stray, as a share of the width. By default 0.0025, or 0.02 on a GPU."
-        ),
-    ] = None,
-    threads: options.Threads = None,
-) -> None:
-    """Write one ONNX file with an engine's calibration and the domain check inside, for C++ or a server."""
-    from .. import export
-
-    frozen = export.freeze(
-        bundle,
-        out,
-        frame=frame_size(frame),
-        backend=backend,
-        precision=precision,
-        tolerance=tolerance,
-        threads=threads,
-    )
-    print(frozen.guarantee)
-    tell(f"Wrote {frozen.model}, for RGB frames of {frozen.frame[0]}x{frozen.frame[1]}.")
-    tell(f"Its calibration is that of `semint predict {frozen.engine.options}`.")
-    tell(f"Replay {frozen.probes} when your program starts, to check that its runtime computes the same.")

@@ -10,7 +10,7 @@ Array = Any
 """A NumPy array or a tensor. Code that takes one keeps to what both libraries spell alike."""
 
 
-class Dice(Protocol):
+class Draws(Protocol):
     xp: Any
     """The array library."""
 
@@ -24,8 +24,8 @@ class Dice(Protocol):
         """The indices of about this share of the rows."""
         ...
 
-    def deal(self, rows: int, ways: int) -> list[Array]:
-        """The rows' indices, dealt at random into so many hands."""
+    def partition(self, rows: int, count: int) -> list[Array]:
+        """The rows' indices, divided at random into so many groups."""
         ...
 
     def table(self, make: Callable[..., NDArray[Any]], *arguments: Any) -> Array:
@@ -37,7 +37,7 @@ class Dice(Protocol):
         ...
 
 
-class NumpyDice:
+class NumpyDraws:
     """Every row's draws are independent of every other's, as calibration needs."""
 
     xp: Any = np
@@ -57,9 +57,9 @@ class NumpyDice:
     def some(self, rows: int, share: float) -> Array:
         return np.flatnonzero(self._rng.random(rows) < share)
 
-    def deal(self, rows: int, ways: int) -> list[Array]:
-        hands = self.integers(ways, rows)
-        return [np.flatnonzero(hands == hand) for hand in range(ways)]
+    def partition(self, rows: int, count: int) -> list[Array]:
+        groups = self.integers(count, rows)
+        return [np.flatnonzero(groups == group) for group in range(count)]
 
     def table(self, make: Callable[..., NDArray[Any]], *arguments: Any) -> Array:
         return make(*arguments)

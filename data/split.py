@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...runtime.errors import BundleError
+from ..runtime.errors import BundleError
 from .folder import Entry, Role
 
 Ledger = Mapping[int, Role]

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ...runtime.inputs.layouts import yuv_to_rgb
 from ...runtime.inputs.resize import weights
-from .dice import Array, Dice
+from .draws import Array, Draws
 
 Matrix = NDArray[np.float32]
 
@@ -34,7 +34,7 @@ def filtered(pictures: Array, down: Array, across: Array) -> Array:
 
 @lru_cache(maxsize=128)
 def _resizers(length: int, size: int) -> Matrix:
-    """[ways, 1, size, length]: semint's own resize, and then the kernels that other software uses."""
+    """[kernels, 1, size, length]: semint's own resize, and then the kernels that other software uses."""
     identity = Image.fromarray(np.eye(length, dtype=np.float32))
     # Skipping most pixels would be a far harder corruption than the one that is named.
     kernels = (*_KERNELS, Image.Resampling.NEAREST if length <= 4 * size else Image.Resampling.BOX)
@@ -42,14 +42,14 @@ def _resizers(length: int, size: int) -> Matrix:
     return np.stack([weights(length, size), *others])[:, None]
 
 
-def rescaled(pictures: Array, ratio: float, dice: Dice, any_kernel: bool) -> Array:
+def rescaled(pictures: Array, ratio: float, draws: Draws, any_kernel: bool) -> Array:
     """Shrink by `ratio`, and enlarge again."""
     full = tuple(pictures.shape[2:])
     small = tuple(max(int(length / ratio), 1) for length in full)
     for before, after in ((full, small), (small, full)):
-        down, across = (dice.table(_resizers, *lengths) for lengths in zip(before, after, strict=True))
-        way = dice.integers(len(down), len(pictures)) if any_kernel else 0
-        pictures = filtered(pictures, down[way], across[way])
+        down, across = (draws.table(_resizers, *lengths) for lengths in zip(before, after, strict=True))
+        kernel = draws.integers(len(down), len(pictures)) if any_kernel else 0
+        pictures = filtered(pictures, down[kernel], across[kernel])
     return pictures
 
 
@@ -67,9 +67,9 @@ def _cosines(length: int, block: int, subsampling: int, inverse: bool) -> Matrix
 
 
 def _transformed(
-    planes: Array, size: tuple[int, int], block: int, chroma: bool, inverse: bool, dice: Dice
+    planes: Array, size: tuple[int, int], block: int, chroma: bool, inverse: bool, draws: Draws
 ) -> Array:
-    return filtered(planes, *(dice.table(_cosines, length, block, 1 + chroma, inverse) for length in size))
+    return filtered(planes, *(draws.table(_cosines, length, block, 1 + chroma, inverse) for length in size))
 
 
 @lru_cache(maxsize=2)
@@ -93,32 +93,32 @@ def _jpeg_steps(chroma: bool, height: int, width: int) -> Matrix:
     return np.tile(np.array(table, np.float32).reshape(8, 8), (height // 8, width // 8))
 
 
-def jpeg(pictures: Array, quality: Array, dice: Dice) -> Array:
+def jpeg(pictures: Array, quality: Array, draws: Draws) -> Array:
     """Baseline JPEG with 4:2:0 chroma. `quality` is [n, 1, 1, 1], on libjpeg's scale."""
-    xp, size = dice.xp, tuple(pictures.shape[2:])
+    xp, size = draws.xp, tuple(pictures.shape[2:])
     percent = xp.where(quality < 50, xp.floor(5000 / quality), 200 - 2 * quality)
-    planes = recoloured(pictures.clip(0, 255) - 128, dice.table(_colours, False))
+    planes = recoloured(pictures.clip(0, 255) - 128, draws.table(_colours, False))
     for chroma, part in ((False, slice(1)), (True, slice(1, 3))):
-        coefficients = _transformed(planes[:, part], size, 8, chroma, False, dice)
-        steps = dice.table(_jpeg_steps, chroma, *coefficients.shape[2:])
+        coefficients = _transformed(planes[:, part], size, 8, chroma, False, draws)
+        steps = draws.table(_jpeg_steps, chroma, *coefficients.shape[2:])
         steps = xp.floor(steps * percent / 100 + 0.5).clip(1, 255)
-        planes[:, part] = _transformed(xp.round(coefficients / steps) * steps, size, 8, chroma, True, dice)
-    return recoloured(planes, dice.table(_colours, True)) + 128
+        planes[:, part] = _transformed(xp.round(coefficients / steps) * steps, size, 8, chroma, True, draws)
+    return recoloured(planes, draws.table(_colours, True)) + 128
 
 
-def video(pictures: Array, block: int, dice: Dice) -> Array:
+def video(pictures: Array, block: int, draws: Draws) -> Array:
     """The losses of H.264 and its kin, at a quantiser of 20 to 42: a smooth prediction that is a little
     off, and a residual whose small coefficients are dropped. It is a likeness, not a codec."""
-    xp, n, size = dice.xp, len(pictures), tuple(pictures.shape[2:])
-    step = 2 ** ((42 - 22 * dice.uniform(0, 1, n, 1, 1, 1) ** 2 - 4) / 6)
-    planes = recoloured(pictures.clip(0, 255) - 128, dice.table(_colours, False))
+    xp, n, size = draws.xp, len(pictures), tuple(pictures.shape[2:])
+    step = 2 ** ((42 - 22 * draws.uniform(0, 1, n, 1, 1, 1) ** 2 - 4) / 6)
+    planes = recoloured(pictures.clip(0, 255) - 128, draws.table(_colours, False))
     grid = [max(length // _MACROBLOCK, 1) for length in size]
-    enlarge = (dice.table(weights, cells, length) for cells, length in zip(grid, size, strict=True))
-    drift = filtered((dice.normal(n, 3, *grid) + dice.normal(n, 3, 1, 1) / 2) * step / 24, *enlarge)
-    prediction = rescaled(planes, 8, dice, any_kernel=False) + drift
+    enlarge = (draws.table(weights, cells, length) for cells, length in zip(grid, size, strict=True))
+    drift = filtered((draws.normal(n, 3, *grid) + draws.normal(n, 3, 1, 1) / 2) * step / 24, *enlarge)
+    prediction = rescaled(planes, 8, draws, any_kernel=False) + drift
     planes = planes - prediction
     for chroma, part in ((False, slice(1)), (True, slice(1, 3))):
-        levels = _transformed(planes[:, part], size, block, chroma, False, dice) / step
+        levels = _transformed(planes[:, part], size, block, chroma, False, draws) / step
         levels = xp.sign(levels) * xp.floor(abs(levels) + 0.36)
-        planes[:, part] = _transformed(levels * step, size, block, chroma, True, dice)
-    return recoloured(planes + prediction, dice.table(_colours, True)) + 128
+        planes[:, part] = _transformed(levels * step, size, block, chroma, True, draws)
+    return recoloured(planes + prediction, draws.table(_colours, True)) + 128

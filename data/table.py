@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime.errors import InputError
+from ..runtime.errors import InputError
 
 MAX_TABLE_BYTES = 256 << 20
 _HEADER_WITHIN = 50  # lines

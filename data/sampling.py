@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ...runtime.bundle.atomic import new_folder
-from ...runtime.bundle.folder import Bundle, Location
-from ...runtime.inputs.prefetch import prefetch
-from ...runtime.progress import track
-from .camera import camera_without
+from ..runtime.bundle.atomic import new_folder
+from ..runtime.bundle.folder import Bundle, Location
+from ..runtime.inputs.prefetch import prefetch
+from ..runtime.progress import track
+from .degrade.camera import camera_without
 from .folder import TRUTH
 from .generated import generate
 from .samples import Purpose, Sample

@@ -1,1 +1,0 @@
-"""Where rows come from: a bundle's generator or a labelled folder, and how they are degraded."""

@@ -1,0 +1,45 @@
+"""freeze: one calibrated ONNX file from a bundle."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import options
+from .printing import tell
+
+
+def freeze(
+    bundle: options.BundleName,
+    out: Annotated[
+        Path, Option(metavar="MODEL.onnx", help="The file to write. MODEL.probes goes beside it.")
+    ],
+    frame: Annotated[
+        str | None, Option(metavar="WIDTHxHEIGHT", help="Take frames of this size, and resize them inside.")
+    ] = None,
+    backend: options.Backend = "onnxruntime",
+    precision: options.Precision = "fp32",
+    tolerance: Annotated[
+        float | None,
+        Option(
+            help="How far a host may stray, as a share of the width. By default 0.0025, or 0.02 on a GPU."
+        ),
+    ] = None,
+    threads: options.Threads = None,
+) -> None:
+    """Write one ONNX file with an engine's calibration and the domain check inside, for C++ or a server."""
+    from .. import export
+
+    frozen = export.freeze(
+        bundle,
+        out,
+        frame=options.frame_size(frame),
+        backend=backend,
+        precision=precision,
+        tolerance=tolerance,
+        threads=threads,
+    )
+    print(frozen.guarantee)
+    tell(f"Wrote {frozen.model}, for RGB frames of {frozen.frame[0]}x{frozen.frame[1]}.")
+    tell(f"Its calibration is that of `semint predict {frozen.engine.options}`.")
+    tell(f"Replay {frozen.probes} when your program starts, to check that its runtime computes the same.")

@@ -1,0 +1,1 @@
+"""Corruptions and camera variation, written once for NumPy and PyTorch."""
