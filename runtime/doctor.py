@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .backends import package_clash
 from .backends.engines import ENGINES, Engine
 from .bundle.folder import BUILT_IN, Bundle
-from .bundle.graphs import INPUT, Graph
+from .bundle.graphs import Graph
 from .errors import EngineError
 from .guarantee.calibrated import Calibrated
 
@@ -22,14 +22,7 @@ def _try_plan(engine: Engine, bundle: Bundle) -> None:
     from .backends.gpu import plans
 
     graph = Graph.of(bundle.manifest, "encoder", engine.backend, engine.precision)
-    plans.check_loadable(
-        plans.build_plan(
-            graph.file,
-            bundle.read(graph.file),
-            [{INPUT: (graph.input_shape, graph.input_shape, graph.input_shape)}],
-            quick=True,
-        )
-    )
+    plans.check_loadable(plans.build_plan(graph.file, bundle.read(graph.file), [graph.profile], quick=True))
 
 
 def _try(engine: Engine, bundle: Bundle) -> str:

@@ -45,11 +45,11 @@ def format_interval(factor: Factor, interval: Interval) -> tuple[str, str, str]:
         np.ceil(interval.upper * step - slack),
     )
     lower, point, upper = (f"{value / step + 0:.{digits}f}" for value in rounded)
-    return (
-        lower + " (open)" * (interval.lower_open and math.isfinite(interval.lower)),
-        point,
-        upper + " (open)" * (interval.upper_open and math.isfinite(interval.upper)),
-    )
+    if interval.lower_open and math.isfinite(interval.lower):
+        lower += " (open)"
+    if interval.upper_open and math.isfinite(interval.upper):
+        upper += " (open)"
+    return lower, point, upper
 
 
 def describe_interval(factor: Factor, interval: Interval) -> str:
@@ -73,7 +73,8 @@ class Result:
 
     The guarantee covers only results that are `in_domain`. `p_value` is small for an unusual input,
     and None if the bundle has no domain check. `frame` is what the encoder saw, unless it stayed on
-    the GPU. No array is shared with the model or with the input.
+    the GPU, and `inputs` [S] are the side inputs that it read, if any. No array is shared with the model
+    or with the caller's.
     """
 
     factors: tuple[Factor, ...]
@@ -84,6 +85,7 @@ class Result:
     p_value: float | None
     features: Floats
     frame: Pixels | None
+    inputs: Floats | None = None
 
     @property
     def names(self) -> tuple[str, ...]:

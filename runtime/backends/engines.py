@@ -67,6 +67,10 @@ class Engine:
             runner = driver(self.backend).open_runner(bundle, graph, thread_count(threads))
             never_free_after_fork(runner)
             runner.input.fill(0)
+            if (
+                graph.side_count
+            ):  # rows that only pad a batch keep these, and a graph may take their logarithms
+                runner.side_inputs[:] = [each.span[1] for each in bundle.manifest.inputs]
             output = runner.run()
         except SemintError:
             raise

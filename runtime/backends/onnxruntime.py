@@ -7,7 +7,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from ..bundle.folder import Bundle
-from ..bundle.graphs import INPUT, OUTPUT, Graph
+from ..bundle.graphs import INPUT, OUTPUT, SIDE_INPUT, Graph
 from ..bundle.manifest import Precision
 
 
@@ -29,10 +29,13 @@ def open_session(model: bytes, graph: Graph, threads: int, provider: Any) -> ort
 class SessionRunner:
     def __init__(self, session: ort.InferenceSession, graph: Graph) -> None:
         self.input: NDArray[Any] = np.zeros(graph.input_shape, graph.input_type)
+        self.side_inputs: NDArray[np.float32] = np.zeros(graph.side_shape, np.float32)
         self._output = np.zeros(graph.output_shape, graph.output_type)
         self._session = session
         self._binding = session.io_binding()
         self._binding.bind_cpu_input(INPUT, self.input)
+        if graph.side_count:
+            self._binding.bind_cpu_input(SIDE_INPUT, self.side_inputs)
         self._binding.bind_output(
             OUTPUT, "cpu", 0, graph.output_type, graph.output_shape, self._output.ctypes.data
         )

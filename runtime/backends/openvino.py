@@ -4,11 +4,12 @@ import os
 from functools import cache
 from typing import Any
 
+import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
 from ..bundle.folder import Bundle
-from ..bundle.graphs import Graph
+from ..bundle.graphs import INPUT, SIDE_INPUT, Graph
 from ..bundle.manifest import Precision
 from ..errors import EngineError
 from .forks import never_free_after_fork
@@ -38,9 +39,14 @@ def describe(precision: Precision) -> str:
 
 
 class RequestRunner:
-    def __init__(self, request: ov.InferRequest) -> None:
+    def __init__(self, request: ov.InferRequest, graph: Graph) -> None:
         self._request = request
-        self.input: NDArray[Any] = request.get_input_tensor().data
+        self.input: NDArray[Any] = request.get_tensor(INPUT).data
+        self.side_inputs: NDArray[np.float32] = (
+            request.get_tensor(SIDE_INPUT).data
+            if graph.side_count
+            else np.zeros(graph.side_shape, np.float32)
+        )
         self._output = request.get_output_tensor().data
 
     def run(self) -> NDArray[Any]:
@@ -48,13 +54,13 @@ class RequestRunner:
         return self._output
 
     def close(self) -> None:
-        del self._output, self.input, self._request
+        del self._output, self.input, self.side_inputs, self._request
 
 
 def open_runner(bundle: Bundle, graph: Graph, threads: int) -> RequestRunner:
     core = _core()
     model = core.read_model(bundle.read(graph.file))
-    model.reshape(list(graph.input_shape))
+    model.reshape({name: list(shape) for name, shape in graph.input_shapes.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         # Left alone, OpenVINO picks a lower precision wherever the CPU has one.
@@ -62,4 +68,4 @@ def open_runner(bundle: Bundle, graph: Graph, threads: int) -> RequestRunner:
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,  # placing threads is the host application's business
     }
-    return RequestRunner(core.compile_model(model, "CPU", settings).create_infer_request())
+    return RequestRunner(core.compile_model(model, "CPU", settings).create_infer_request(), graph)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..errors import BundleError
 from .manifest import Backend, GeneratorSizes, Manifest, Precision
@@ -53,7 +53,9 @@ class OutputLayout:
 
     @staticmethod
     def of(manifest: Manifest) -> "OutputLayout":
-        count, names, outputs = len(manifest.factors), set(manifest.names), manifest.outputs
+        count = len(manifest.factors)
+        names = set(manifest.names)
+        outputs = manifest.outputs
         reported = [i for i, factor in enumerate(manifest.factors) if factor.name in names]
         middle = 3 * count + outputs.summary
         return OutputLayout(
@@ -73,21 +75,26 @@ class OutputLayout:
 
 @dataclass(frozen=True)
 class Graph:
-    """One graph to run at a fixed batch size. Each has one input, and one output."""
+    """One graph to run at a fixed batch size.
+
+    It has one input and one output, and a second input of float32 [batch, `side_count`] unless that is 0.
+    """
 
     file: str
     precision: Precision
-    input_shape: tuple[int, ...]
+    input_shape: Shape
     input_type: type[np.uint8 | np.float32]
-    output_shape: tuple[int, ...]
+    output_shape: Shape
     output_type: type[np.uint8 | np.float32]
+    side_count: int = 0
 
     @staticmethod
     def of(manifest: Manifest, role: Role, backend: Backend, precision: Precision, batch: int = 1) -> "Graph":
         file = graph_file(role, backend, precision)
         if role == "encoder":
-            frames, outputs = (batch, *manifest.preprocessing.shape), (batch, OutputLayout.of(manifest).width)
-            return Graph(file, precision, frames, np.uint8, outputs, np.float32)
+            frames = (batch, *manifest.preprocessing.shape)
+            outputs = (batch, OutputLayout.of(manifest).width)
+            return Graph(file, precision, frames, np.uint8, outputs, np.float32, len(manifest.inputs))
         sizes = generator_sizes(manifest)
         styles = (batch, sizes.styles)
         if role == "generator":
@@ -97,12 +104,30 @@ class Graph:
         length = sizes.z if role == "sampler" else manifest.outputs.features
         return Graph(file, precision, (batch, length), np.float32, styles, np.float32)
 
+    @property
+    def side_shape(self) -> Shape:
+        return self.input_shape[0], self.side_count
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        if self.side_count:
+            return {INPUT: self.input_shape, SIDE_INPUT: self.side_shape}
+        return {INPUT: self.input_shape}
+
+    @property
+    def profile(self) -> Profile:
+        """For a TensorRT plan of just these shapes."""
+        return {name: (shape, shape, shape) for name, shape in self.input_shapes.items()}
+
 
 class Runner(Protocol):
     """A graph on a backend. Not safe to share among threads."""
 
     input: NDArray[Any]
-    """Fill this, then call `run`."""
+    """Fill this and `side_inputs`, then call `run`."""
+
+    side_inputs: NDArray[np.float32]
+    """[batch, S], where S may be 0."""
 
     def run(self) -> NDArray[Any]:
         """The output, in a buffer that the runner owns and overwrites on the next call."""
@@ -111,18 +136,26 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-def run_one(runner: Runner, row: NDArray[Any]) -> NDArray[Any]:
-    """One row through a batch-1 runner, into new memory."""
+def run_one(runner: Runner, row: NDArray[Any], inputs: ArrayLike | None = None) -> NDArray[Any]:
+    """One row and its side `inputs` [S] through a batch-1 runner, into new memory."""
+    if runner.side_inputs.size:
+        return run_many(runner, [row], inputs)[0]
     runner.input[0] = row
     return runner.run()[0].copy()
 
 
-def run_many(runner: Runner, rows: Sequence[NDArray[Any]] | NDArray[Any]) -> NDArray[Any]:
-    """Any number of rows through a runner, into new memory."""
-    batch, parts = len(runner.input), []
+def run_many(
+    runner: Runner, rows: Sequence[NDArray[Any]] | NDArray[Any], inputs: ArrayLike | None = None
+) -> NDArray[Any]:
+    """Any number of rows and their side `inputs` [n, S] through a runner, into new memory."""
+    batch, side_count = runner.side_inputs.shape
+    # The reshape fails if there are too few, which would otherwise leave an earlier row's in the buffer.
+    values = np.asarray(() if inputs is None else inputs, np.float32).reshape(len(rows), side_count)
+    parts = []
     for start in range(0, len(rows), batch):
         part = rows[start : start + batch]
         for slot, row in zip(runner.input, part, strict=False):
             slot[...] = row
+        runner.side_inputs[: len(part)] = values[start : start + batch]
         parts.append(runner.run()[: len(part)].copy())
     return np.concatenate(parts)

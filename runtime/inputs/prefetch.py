@@ -23,9 +23,19 @@ def is_file(item: object) -> bool:
 
 class _Reader(Generic[Item, Ready]):
     def __init__(
-        self, items: Iterable[Item], prepare: Callable[[Item], Ready], depth: int, workers: int, newest: bool
+        self,
+        items: Iterable[Item],
+        prepare: Callable[[Item], Ready],
+        depth: int,
+        workers: int,
+        newest: bool,
+        in_pool: Callable[[Item], bool],
     ) -> None:
-        self._items, self._prepare, self._depth, self._newest = items, prepare, depth, newest
+        self._items = items
+        self._prepare = prepare
+        self._depth = depth
+        self._newest = newest
+        self._in_pool = in_pool
         self._ready: deque[Future[Ready]] = deque()
         self._changed = threading.Condition()
         self._end: BaseException | None = None
@@ -44,7 +54,7 @@ class _Reader(Generic[Item, Ready]):
             source = iter(self._items)
             while self._has_room():
                 item = next(source)
-                if is_file(item):
+                if self._in_pool(item):
                     future = self._pool.submit(self._prepare, item)
                 else:
                     future = Future[Ready]()
@@ -86,15 +96,20 @@ class _Reader(Generic[Item, Ready]):
 
 
 def prefetch(
-    items: Iterable[Item], prepare: Callable[[Item], Ready], depth: int, workers: int, newest: bool = False
+    items: Iterable[Item],
+    prepare: Callable[[Item], Ready],
+    depth: int,
+    workers: int,
+    newest: bool = False,
+    in_pool: Callable[[Item], bool] = is_file,
 ) -> Generator[Ready, None, None]:
     """Yield `prepare(item)` in order, at most `depth` items ahead. Errors arrive in their place.
 
-    Files are decoded on `workers` threads. Anything else is prepared before the next item is asked
-    for, since a camera may reuse its buffer. With `newest`, the source is never held back, and each
-    item replaces the one that is waiting.
+    Items for which `in_pool` is true are prepared on `workers` threads. Any other is prepared before the
+    next is asked for, since a camera may reuse its buffer. With `newest`, the source is never held back,
+    and each item replaces the one that is waiting.
     """
-    reader = _Reader(items, prepare, depth, workers, newest)
+    reader = _Reader(items, prepare, depth, workers, newest, in_pool)
     atexit.register(reader.stop)  # a thread that is inside native code at exit aborts the process
     try:
         while (future := reader.take()) is not None:

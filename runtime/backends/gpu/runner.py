@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...bundle.graphs import INPUT, OUTPUT, Graph
+from ...bundle.graphs import INPUT, OUTPUT, SIDE_INPUT, Graph
 from ...bundle.manifest import Preprocessing
 from ...errors import InputError
 from ...inputs.device_frames import LEGACY_STREAM, Regions, describe_frame, has_plain_rows, is_on_device
@@ -48,9 +48,17 @@ class GpuRunner:
             self._output = output = resources.pinned(graph.output_shape, graph.output_type)
             self.device_input = device_input = resources.tensor(graph.input_shape, graph.input_type)
             device_output = resources.tensor(graph.output_shape, graph.output_type)
-            binding = load(resources)(resources, stream, {INPUT: device_input}, {OUTPUT: device_output})
+            self.side_inputs: NDArray[np.float32] = np.zeros(graph.side_shape, np.float32)
+            inputs = {INPUT: device_input}
+            if graph.side_count:
+                self.side_inputs = resources.pinned(graph.side_shape, np.float32)
+                inputs[SIDE_INPUT] = resources.tensor(graph.side_shape, np.float32)
+            side_inputs = self.side_inputs
+            binding = load(resources)(resources, stream, inputs, {OUTPUT: device_output})
 
             def finish() -> None:
+                if graph.side_count:
+                    upload(inputs[SIDE_INPUT].address, side_inputs, stream)
                 binding.enqueue()
                 download(output, device_output.address, stream)
 
@@ -205,5 +213,11 @@ class GpuRunner:
     def close(self) -> None:
         while self._canvases:
             self._canvases.popitem()[1].resources.close()
-        del self.input, self._output, self._launch, self._finish  # views of memory that is about to go
+        del (
+            self.input,
+            self.side_inputs,
+            self._output,
+            self._launch,
+            self._finish,
+        )  # views of memory that goes
         self._resources.close()
