@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from ...data.samples import Purpose, Sample, Source
 from ...runtime.bundle.graphs import OutputLayout, Runner, run_many
 from ...runtime.bundle.manifest import Manifest
-from ...runtime.guarantee.calibrated import check_finite, wholly_masked
-from ...runtime.guarantee.domain import Detector
+from ...runtime.guarantee.calibrated import check_finite
+from ...runtime.guarantee.domain import Detector, Exclusions, domain_scores, verdict
 from ...runtime.guarantee.intervals import Floats
 from ...runtime.model import Model
 from ...runtime.progress import track
@@ -25,7 +25,7 @@ _CHUNK = 64  # frames at a time, so that each engine's weights stay in the cache
 class Observed:
     """The `truth` [n, K], one engine's `ends` [n, 3, K] and `summaries` [n, G], and [n] facts about each row.
 
-    Rows of one `clip` are dependent. A `blank` row is wholly masked.
+    Rows of one `clip` are dependent. A `blank` row is one that `Exclusions` rules out. `inputs` is [n, S].
     """
 
     truth: Floats
@@ -35,6 +35,8 @@ class Observed:
     view: NDArray[np.str_]
     clip: NDArray[np.intp]
     blank: NDArray[np.bool_]
+    inputs: Floats
+    recording: NDArray[np.str_]
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -54,9 +56,8 @@ class Observed:
 
     def in_domain(self, detector: Detector | None) -> NDArray[np.bool_]:
         """[n]: what serving would say."""
-        if detector is None:
-            return ~self.blank
-        return ~self.blank & np.array([detector.score(row) <= detector.limit for row in self.summaries], bool)
+        rows = zip(domain_scores(detector, self.summaries).tolist(), self.blank.tolist(), strict=True)
+        return np.array([verdict(detector, score, excluded)[0] for score, excluded in rows], bool)
 
 
 def draw(sources: Sequence[Source], purpose: Purpose, label: str) -> Iterable[Sample]:
@@ -67,18 +68,34 @@ def draw(sources: Sequence[Source], purpose: Purpose, label: str) -> Iterable[Sa
 
 def observe(manifest: Manifest, runners: Sequence[Runner], samples: Iterable[Sample]) -> list[Observed]:
     """Each encoder's outputs on the same samples, of which there must be at least one."""
+    layout = OutputLayout.of(manifest)
+    excludes = Exclusions(manifest.inputs)
     kept: list[list[tuple[Floats, Floats]]] = [[] for _ in runners]
-    facts, clips, layout = [], {}, OutputLayout.of(manifest)
+    facts = []
+    clips = {}
     remaining = iter(samples)
     while part := list(islice(remaining, _CHUNK)):
+        frames = [sample.frame for sample in part]
+        inputs = np.array([sample.inputs for sample in part], np.float32) if manifest.inputs else None
         for runner, pieces in zip(runners, kept, strict=True):
-            outputs = run_many(runner, [sample.frame for sample in part])
-            check_finite(outputs.reshape(-1))
+            outputs = run_many(runner, frames, inputs)
+            check_finite(outputs.ravel())
             quantiles, summaries = layout.split(outputs)
             pieces.append((quantiles.swapaxes(0, 1), summaries.copy()))
         for sample in part:
             clip = clips.setdefault(sample.clip or len(facts), len(clips))
-            facts.append((sample.truth, sample.corruption, sample.view, clip, wholly_masked(sample.frame)))
+            excluded = excludes(sample.frame, sample.inputs)
+            facts.append(
+                (
+                    sample.truth,
+                    sample.corruption,
+                    sample.view,
+                    clip,
+                    excluded,
+                    sample.inputs,
+                    sample.recording,
+                )
+            )
     truth, *columns = (np.array(column) for column in zip(*facts, strict=True))
     return [Observed(truth, *map(np.concatenate, zip(*pieces, strict=True)), *columns) for pieces in kept]
 

@@ -11,7 +11,7 @@ from ..bundle.manifest import EngineCalibration
 from ..errors import EngineError
 from ..inputs.frames import Pixels
 from ..result import Result
-from .domain import Detector
+from .domain import Detector, Exclusions, domain_scores, verdict
 from .intervals import Floats, Widener
 
 SCORE_TOLERANCE = 0.02
@@ -24,61 +24,59 @@ def check_finite(values: Floats) -> None:
         raise EngineError("the encoder's output is not finite: use a wider precision, such as fp32")
 
 
-def wholly_masked(frame: Pixels) -> bool:
-    """A frame with nothing to see is never in domain."""
-    return frame.shape[2] == 4 and frame.item(3) > 0 and bool(frame[..., 3].all())
-
-
 class Calibrated:
     """Applies one engine's calibration to that engine's outputs."""
 
     def __init__(self, bundle: Bundle, entry: EngineCalibration) -> None:
         manifest = bundle.manifest
-        self.entry, self.factors, self.layout = entry, manifest.reported, OutputLayout.of(manifest)
+        self.entry = entry
+        self.factors = manifest.reported
+        self.layout = OutputLayout.of(manifest)
         self.widen = Widener(entry.lam, manifest.promise, self.factors)
+        self.excludes = Exclusions(manifest.inputs)
         self.detector = None
         if entry.detector is not None:
             self.detector = Detector.decode(bundle.read(entry.detector), manifest.outputs.summary)
         self._probes = bundle.probes()
+        self._probe_inputs = np.array(manifest.probe_inputs, np.float32) if manifest.inputs else None
 
     def reproduced_by(self, runner: Runner) -> bool:
         """Replay the probes. Agreement is a check that this is the calibrated engine, not a proof."""
-        quantiles, summaries = self.layout.split(run_many(runner, self._probes))
+        quantiles, summaries = self.layout.split(run_many(runner, self._probes, self._probe_inputs))
         recorded = np.array(self.entry.probes, np.float32).swapaxes(0, 1)
         if recorded.shape != quantiles.shape or not self.widen.agree(quantiles, recorded):
             return False
         if self.detector is None:
             return True
-        scores = [self.detector.score(row) for row in summaries]
-        return np.allclose(
-            scores, self.entry.probe_scores, rtol=SCORE_TOLERANCE, atol=SCORE_TOLERANCE * self.detector.limit
+        scores = self.detector.score(summaries)
+        slack = SCORE_TOLERANCE * self.detector.limit
+        return np.allclose(scores, self.entry.probe_scores, rtol=SCORE_TOLERANCE, atol=slack)
+
+    def result(self, output: Floats, frame: Pixels | None, inputs: Floats | None = None) -> Result:
+        """`output` is one row of the encoder's, and becomes the result's own. `inputs` is float32 [S]."""
+        return self._result(self._columns(output), frame, inputs)
+
+    def results(
+        self, outputs: Floats, frames: Iterable[Pixels] | None, inputs: Floats | None = None
+    ) -> list[Result]:
+        """`result` for each row of `outputs` and of `inputs` [n, S], with the arithmetic done once for all."""
+        absent = [None] * len(outputs)
+        rows = zip(*self._columns(outputs), strict=True)
+        given = zip(
+            rows, absent if frames is None else frames, absent if inputs is None else inputs, strict=True
         )
+        return [self._result(*row) for row in given]
 
-    def result(self, output: Floats, frame: Pixels | None) -> Result:
-        """`output` is one row of the encoder's, and becomes the result's own."""
-        check_finite(output)
-        quantiles, features = output.take(self.layout.quantiles), output[self.layout.features]
+    def _columns(self, outputs: Floats) -> tuple[Floats, ...]:
+        """[..., width] -> lower ends, points, upper ends, domain scores and features, of one row or many."""
+        check_finite(outputs.ravel())
+        layout = self.layout
+        quantiles = outputs.take(layout.quantiles, -1).swapaxes(0, -2)
         lower, upper = self.widen(quantiles)
-        in_domain, p_value = frame is None or not wholly_masked(frame), None
-        if self.detector is not None:
-            score = self.detector.score(output[self.layout.summary]) if in_domain else math.inf
-            in_domain, p_value = score <= self.detector.limit, self.detector.p_value(score)
-        return Result(self.factors, lower, quantiles[1], upper, in_domain, p_value, features, frame)
+        scores = domain_scores(self.detector, outputs[..., layout.summary])
+        return lower, quantiles[1], upper, scores, outputs[..., layout.features]
 
-    def results(self, outputs: Floats, given: Iterable[Pixels] | None) -> list[Result]:
-        """`result` for each row of `outputs`, with the arithmetic done once for all."""
-        frames = [None] * len(outputs) if given is None else list(given)
-        if len(frames) == 1:
-            return [self.result(outputs[0], frames[0])]
-        check_finite(outputs.reshape(-1))
-        quantiles, summaries = self.layout.split(outputs)
-        lower, upper = self.widen(quantiles)
-        in_domain = [frame is None or not wholly_masked(frame) for frame in frames]
-        p_values = [None] * len(frames)
-        if (detector := self.detector) is not None:
-            distances = np.linalg.norm((summaries - detector.mean) @ detector.whitening, axis=1)
-            scores = np.where(in_domain, distances.astype(np.float64), np.inf)
-            in_domain, p_values = (scores <= detector.limit).tolist(), map(detector.p_value, scores.tolist())
-        features = outputs[:, self.layout.features]
-        rows = zip(lower, quantiles[1], upper, in_domain, p_values, features, frames, strict=True)
-        return [Result(self.factors, *row) for row in rows]
+    def _result(self, row: tuple[Floats, ...], frame: Pixels | None, inputs: Floats | None) -> Result:
+        lower, point, upper, score, features = row
+        in_domain, p_value = verdict(self.detector, float(score), self.excludes(frame, inputs))
+        return Result(self.factors, lower, point, upper, in_domain, p_value, features, frame, inputs)

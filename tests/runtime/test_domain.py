@@ -30,7 +30,7 @@ def test_p_values_are_uniform_and_survive_a_round_trip():
     for _ in range(60):
         fitting, reference, fresh = np.split(rng.standard_t(4, (1099, 12)).astype(np.float32), [200, 599])
         detector = Detector.decode(fit_detector(fitting, [(reference, None)]).encode(), 12)
-        scores = [detector.score(row) for row in fresh]
+        scores = [float(detector.score(row)) for row in fresh]
         assert all((score > detector.limit) == (detector.p_value(score) <= LEVEL + 1e-12) for score in scores)
         flagged.append(np.mean(np.array(scores) > detector.limit))
         small.append(np.mean([detector.p_value(score) <= 0.3 for score in scores]))
