@@ -1,0 +1,1 @@
+"""The head that every encoder learnt from labels ends in."""

@@ -1,0 +1,60 @@
+"""Side inputs as the terms of a linear model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...runtime.bundle.factors import BOX, SideInput
+from ...runtime.guarantee.intervals import Floats
+
+_LEAST_SIZE = 1e-4
+_EDGE = 0.01  # within this share of the frame's edge a box is more and more likely to be cut
+
+# Each row has the weights of (left, top, width, height), an offset, and a floor.
+_BOX_TERMS = np.array(
+    [
+        [0, 0, 1, 0, 0, _LEAST_SIZE],  # width and height, whose logarithms are taken
+        [0, 0, 0, 1, 0, _LEAST_SIZE],
+        [0, 1, 0, 0, 0, 0],  # top and bottom
+        [0, 1, 0, 1, 0, 0],
+        [1, 0, 0.5, 0, -0.5, 0],  # how far right, and how far left, of the centre
+        [-1, 0, -0.5, 0, 0.5, 0],
+        [-1, 0, 0, 0, _EDGE, 0],  # cut at the left, top, right and bottom
+        [0, -1, 0, 0, _EDGE, 0],
+        [1, 0, 1, 0, _EDGE - 1, 0],
+        [0, 1, 0, 1, _EDGE - 1, 0],
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """`maximum(inputs @ mixing + offset, floor)` [n, T], and then the logarithms of the first `logs` columns.
+
+    A box gives its geometry, in which the logarithm of a distance is nearly linear. Any other input is a term.
+    """
+
+    mixing: Floats
+    offset: Floats
+    floor: Floats
+    logs: int
+
+    @staticmethod
+    def of(inputs: Sequence[SideInput]) -> "Terms":
+        count = len(inputs)
+        boxed = tuple(each.name for each in inputs[: len(BOX)]) == BOX
+        rows = []
+        if boxed:
+            rows = [[*row[:-2], *np.zeros(count - len(BOX)), *row[-2:]] for row in _BOX_TERMS]
+        for i in range(len(BOX) if boxed else 0, count):
+            low, high = inputs[i].span
+            middle = (low + high) / 2
+            rows.append([*np.eye(count)[i], -middle, inputs[i].allowed[0] - middle])
+        table = np.reshape(rows, (len(rows), count + 2))
+        return Terms(table[:, :-2].T, table[:, -2], table[:, -1], 2 if boxed else 0)
+
+    def __call__(self, inputs: Floats) -> Floats:
+        terms = np.maximum(inputs @ self.mixing + self.offset, self.floor)
+        terms[:, : self.logs] = np.log(terms[:, : self.logs])
+        return terms
