@@ -12,7 +12,7 @@ from .guarantee.calibrated import Calibrated
 
 
 @dataclass(frozen=True)
-class Finding:
+class EngineStatus:
     engine: str
     works: bool
     detail: str
@@ -37,15 +37,16 @@ def _try(engine: Engine, bundle: Bundle) -> str:
     return detail
 
 
-def examine() -> tuple[list[Finding], list[str]]:
-    """A finding for each engine, from running the built-in encoder on it, and what is wrong with the installation."""
-    bundle, findings = Bundle.open(BUILT_IN / "road"), []
+def examine() -> tuple[list[EngineStatus], list[str]]:
+    """The status of each engine, from running the built-in encoder on it, and what is wrong with the installation."""
+    bundle = Bundle.open(BUILT_IN / "road")
+    statuses = []
     for engine in ENGINES:
         try:
-            findings.append(Finding(str(engine), True, _try(engine, bundle)))
+            statuses.append(EngineStatus(str(engine), True, _try(engine, bundle)))
         except EngineError as error:
-            findings.append(Finding(str(engine), False, str(error)))
+            statuses.append(EngineStatus(str(engine), False, str(error)))
     problems = [clash] if (clash := package_clash()) else []
-    if not any(finding.works for finding in findings):
+    if not any(status.works for status in statuses):
         problems.append("no engine works: run `pip install onnxruntime`")
-    return findings, problems
+    return statuses, problems

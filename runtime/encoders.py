@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain, islice, tee
 from typing import Any, NamedTuple, cast
 
@@ -12,13 +13,14 @@ from .bundle.folder import Bundle
 from .bundle.graphs import BATCH, BATCHES, Runner
 from .errors import CalibrationError, EngineWarning, SemintError
 from .guarantee.calibrated import Calibrated
-from .inputs.batches import TURN, Pair
-from .inputs.device_frames import FrameRunner
+from .inputs.batches import BLOCK, Pair
+from .inputs.device_frames import FrameRunner, Prepared
 from .inputs.frames import Pixels, Region
 from .inputs.images import ImageLike
 from .inputs.layouts import Layout
+from .inputs.side import Rows
+from .lock import EngineLock
 from .result import Result
-from .turns import Turns
 
 
 class Encoder(NamedTuple):
@@ -31,14 +33,18 @@ def _remedy(bundle: Bundle, engine: Engine, threads: int | None) -> str:
     data = "" if bundle.manifest.promise.source == "generated" else " --data DIR"
     if engine.backend == "tensorrt":
         return f"`semint build {bundle.label} --out DEPLOYED --precision {engine.precision}{data}`"
-    options = f"{engine.options}{f' --threads {threads}' if threads else ''}{data}"
-    return f"`semint calibrate {bundle.label} {options}{' --out BUNDLE' if bundle.built_in else ''}`"
+    command = f"semint calibrate {bundle.label} {engine.options}"
+    if threads:
+        command += f" --threads {threads}"
+    out = " --out BUNDLE" if bundle.built_in else ""
+    return f"`{command}{data}{out}`"
 
 
 def open_encoder(bundle: Bundle, engine: Engine, threads: int | None, batch: int = 1) -> Encoder:
     """A batch may run on other kernels than a single frame, so each size must reproduce its own probes."""
     engine.describe()
-    entry, remedy = engine.calibration(bundle.manifest, batch), _remedy(bundle, engine, threads)
+    entry = engine.calibration(bundle.manifest, batch)
+    remedy = _remedy(bundle, engine, threads)
     if entry is None:
         raise CalibrationError(f"the bundle has no calibration for {engine}: run {remedy}")
     calibrated = Calibrated(bundle, entry)
@@ -51,20 +57,25 @@ def open_encoder(bundle: Bundle, engine: Engine, threads: int | None, batch: int
     return Encoder(runner, calibrated)
 
 
+def _unzipped(prepared: Iterable[Prepared]) -> tuple[Sequence[Pixels], Rows | None]:
+    frames, inputs = zip(*prepared, strict=True)
+    return frames, None if inputs[0] is None else np.array(inputs)
+
+
 class Encoders:
     """Frames to results. Batch sizes other than 1 are opened when they are first needed."""
 
     def __init__(self, bundle: Bundle, engine: Engine, threads: int | None) -> None:
         self.single = open_encoder(bundle, engine, threads)
-        self._bundle, self._engine, self._threads = bundle, engine, threads
-        self._sizes: dict[int, Encoder | None] = {1: self.single}
         self.gpu = cast(FrameRunner, self.single.runner) if engine.on_gpu else None
-        self._turns = Turns()
+        self._open = partial(open_encoder, bundle, engine, threads)
+        self._sizes: dict[int, Encoder | None] = {1: self.single}
+        self._lock = EngineLock()
 
     def _opened(self, batch: int) -> Encoder | None:
         if batch not in self._sizes:
             try:
-                self._sizes[batch] = open_encoder(self._bundle, self._engine, self._threads, batch)
+                self._sizes[batch] = self._open(batch)
             except SemintError as error:
                 self._sizes[batch] = None
                 message = f"batches of {batch} run at another size, which is slower, because {error}"
@@ -77,29 +88,37 @@ class Encoders:
         sizes = padded + [size for size in reversed(BATCHES) if size <= count]
         return next(filter(None, map(self._opened, sizes)))
 
-    def one(self, frame: Pixels) -> Result:
+    def one(self, frame: Pixels, inputs: Rows | None = None) -> Result:
         runner, calibrated = self.single
-        with self._turns:
+        with self._lock:
             runner.input[0] = frame
+            if inputs is not None:
+                runner.side_inputs[0] = inputs
             output = runner.run()[0].copy()
-        return calibrated.result(output, frame)
+        return calibrated.result(output, frame, inputs)
 
-    def many(self, frames: Iterable[Pixels]) -> list[Result]:
-        """`frames` may be advanced during a turn, so it must not run the user's code."""
-        frames, results = iter(frames), list[Result]()
-        waiting = list(islice(frames, BATCH))
+    def many(self, prepared: Iterable[Prepared]) -> list[Result]:
+        """`prepared` may be advanced under the lock, so it must not run the user's code."""
+        prepared = iter(prepared)
+        results: list[Result] = []
+        waiting = list(islice(prepared, BATCH))
         while waiting:
-            with self._turns:
+            with self._lock:
                 runner, calibrated = self._best(len(waiting))
-                part, waiting = waiting[: len(runner.input)], waiting[len(runner.input) :]
+                part = waiting[: len(runner.input)]
+                del waiting[: len(part)]
                 if self.gpu and len(part) == BATCH:  # further frames are prepared while these run
-                    rows, kept = tee(chain(part, islice(frames, TURN - BATCH)))
-                    outputs, part = cast(FrameRunner, runner).run_rows(rows), list(kept)
+                    rows, kept = tee(chain(part, islice(prepared, BLOCK - BATCH)))
+                    outputs = cast(FrameRunner, runner).run_rows(rows)
+                    frames, inputs = _unzipped(kept)
                 else:
-                    np.concatenate(part, out=runner.input[: len(part)].reshape(-1, *part[0].shape[1:]))
+                    frames, inputs = _unzipped(part)
+                    np.concatenate(frames, out=runner.input[: len(part)].reshape(-1, *frames[0].shape[1:]))
+                    if inputs is not None:
+                        runner.side_inputs[: len(part)] = inputs
                     outputs = runner.run()[: len(part)].copy()
-            results += calibrated.results(outputs, part)
-            waiting += islice(frames, BATCH - len(waiting))
+            results += calibrated.results(outputs, frames, inputs)
+            waiting += islice(prepared, BATCH - len(waiting))
         return results
 
     def on_gpu(
@@ -109,29 +128,36 @@ class Encoders:
         mask: ImageLike | None,
         layout: Layout,
         stream: int | None,
+        inputs: Rows | None,
     ) -> list[Result]:
         """For a frame that `gpu` takes, and one region or more."""
-        with self._turns:
+        with self._lock:
             runner, calibrated = self._best(len(regions))
-            outputs, frames = cast(FrameRunner, runner).run_frame(image, mask, layout, regions, stream)
-        return calibrated.results(outputs, frames)
+            outputs, frames = cast(FrameRunner, runner).run_frame(
+                image, mask, layout, regions, stream, inputs
+            )
+        return calibrated.results(outputs, frames, inputs)
 
-    def many_on_gpu(self, pairs: Sequence[Pair], layout: Layout, region: Region | None) -> list[Result]:
+    def many_on_gpu(
+        self, pairs: Sequence[Pair], layout: Layout, region: Region | None, inputs: Rows | None
+    ) -> list[Result]:
         """For frames in GPU memory, with their masks."""
         results: list[Result] = []
-        while waiting := pairs[len(results) : len(results) + BATCH]:
-            with self._turns:
-                runner, calibrated = self._best(len(waiting))
-                gpu, (image, mask) = cast(FrameRunner, runner), waiting[0]
+        while (done := len(results)) < len(pairs):
+            with self._lock:
+                runner, calibrated = self._best(min(len(pairs) - done, BATCH))
+                gpu = cast(FrameRunner, runner)
+                part = slice(done, done + len(runner.input))
+                own = None if inputs is None else inputs[part]
                 if len(runner.input) == 1:
-                    outputs, frames = gpu.run_frame(image, mask, layout, [region])
+                    outputs, frames = gpu.run_frame(*pairs[done], layout, [region], None, own)
                 else:
-                    outputs, frames = gpu.run_frames(waiting, layout, region)
-            results += calibrated.results(outputs, frames)
+                    outputs, frames = gpu.run_frames(pairs[part], layout, region, own)
+            results += calibrated.results(outputs, frames, own)
         return results
 
     def warm(self, batches: bool, shapes: Sequence[tuple[int, ...]], layout: Layout) -> None:
-        with self._turns:
+        with self._lock:
             for runner, _ in filter(None, map(self._opened, BATCHES if batches else (1,))):
                 for shape in shapes if self.gpu else ():
                     cast(FrameRunner, runner).warm(shape, layout)
@@ -141,4 +167,4 @@ class Encoders:
             for runner, _ in filter(None, self._sizes.values()):
                 runner.close()
 
-        self._turns.close(free)
+        self._lock.close(free)

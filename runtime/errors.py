@@ -22,7 +22,7 @@ class EngineError(SemintError, RuntimeError):
 
 
 class EngineWarning(UserWarning):
-    """A faster way of running was passed over: a GPU engine that the bundle holds, or a batch size."""
+    """A faster way of running was passed over: an engine that the bundle holds, or a batch size."""
 
 
 class CalibrationError(SemintError, ValueError):

@@ -42,7 +42,8 @@ def load(
             failures[engine] = error
             continue
         for passed, error in failures.items():
-            if passed.on_gpu:
+            # A CPU engine that this machine simply lacks is no news. One that is here and fails is.
+            if passed.on_gpu or passed.obstacle() is None:
                 warnings.warn(f"serving {engine}, not {passed}: {error}", EngineWarning, stacklevel=2)
         return model
     # A calibration that can be mended is more use to hear of than a library that is missing.

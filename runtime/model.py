@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal, overload
 
@@ -17,28 +18,37 @@ from .drawing.painter import Pictures, generator_engine
 from .drawing.studio import Studio
 from .encoders import Encoders
 from .errors import EngineWarning, InputError
-from .inputs.batches import is_stack, paired, prepare_each, unstacked
-from .inputs.device_frames import is_on_device
-from .inputs.frames import Pixels, Region, listed_regions
+from .inputs.batches import Pair, is_inert, is_stack, paired, prepare_each, unstacked, with_rows
+from .inputs.device_frames import Prepared, is_on_device
+from .inputs.frames import Region, listed_regions
 from .inputs.images import ImageLike, read_mask
 from .inputs.layouts import Layout, buffer_shape
-from .inputs.prefetch import prefetch
+from .inputs.prefetch import is_file, prefetch
 from .inputs.preprocess import prepare, prepare_regions
+from .inputs.side import Inputs, SideInputs
 from .result import Result
 
 
 class Model:
-    """Made by `load`. Safe to share among threads, whose calls take turns on the engine."""
+    """Made by `load`. Safe to share among threads, whose calls use the engine one at a time."""
 
     def __init__(self, bundle: Bundle, engine: Engine, threads: int | None) -> None:
         manifest = bundle.manifest
-        self.bundle, self.engine = bundle, engine
-        self.backend, self.precision = engine.backend, engine.precision
-        self.factors, self.names, self.promise = manifest.reported, manifest.names, manifest.promise
+        self.bundle = bundle
+        self.engine = engine
+        self.backend = engine.backend
+        self.precision = engine.precision
+        self.factors = manifest.reported
+        self.names = manifest.names
+        self.inputs = manifest.user_inputs
+        self.needs_box = manifest.needs_box
+        self.promise = manifest.promise
         self.guarantee = str(manifest.promise)
         self.threads = thread_count(threads)
         self._rules = manifest.preprocessing
-        self._encoders, self._studio = Encoders(bundle, engine, threads), Studio(bundle, engine, threads)
+        self._side = SideInputs(manifest)
+        self._encoders = Encoders(bundle, engine, threads)
+        self._studio = Studio(bundle, engine, threads)
         self.calibration = self._encoders.single.calibrated.entry
 
     def __repr__(self) -> str:
@@ -80,6 +90,14 @@ class Model:
             )
         return False
 
+    def _prepared(
+        self, layout: Layout, region: Region | None, image: Any, mask: ImageLike | None, inputs: Inputs | None
+    ) -> Prepared:
+        if inputs is None and not self._side.count:
+            return prepare(self._rules, image, mask, layout, region), None
+        image, rows = self._side.read(inputs, image, layout, [region])
+        return prepare(self._rules, image, mask, layout, region), None if rows is None else rows[0]
+
     def predict(
         self,
         image: ImageLike | Any,
@@ -87,17 +105,20 @@ class Model:
         *,
         layout: Layout = "rgb",
         region: Region | None = None,
+        inputs: Inputs | None = None,
         stream: int | None = None,
     ) -> Result:
         """Intervals for a path, encoded bytes, a PIL image, a uint8 array [H, W, 3], or a GPU frame.
 
         `mask` is true, or white, where pixels are missing. `layout` says how an array's bytes are
         ordered. The image, or its `region` (left, top, width, height), is cropped or stretched as the
-        bundle's were. `stream` is the CUDA stream on which to read a GPU frame.
+        bundle's were. `inputs` has a number for each of the model's side inputs, by name. `stream` is
+        the CUDA stream on which to read a GPU frame.
         """
         if self._for_gpu(image, layout, [region]):
-            return self._encoders.on_gpu(image, [region], mask, layout, stream)[0]
-        return self._encoders.one(prepare(self._rules, image, mask, layout, region))
+            _, rows = self._side.read(inputs, image, layout, [region])
+            return self._encoders.on_gpu(image, [region], mask, layout, stream, rows)[0]
+        return self._encoders.one(*self._prepared(layout, region, image, mask, inputs))
 
     def predict_regions(
         self,
@@ -106,18 +127,23 @@ class Model:
         mask: ImageLike | None = None,
         *,
         layout: Layout = "rgb",
+        inputs: Inputs | None = None,
         stream: int | None = None,
     ) -> list[Result]:
         """`predict` for each of `boxes`, [n, 4]: left, top, width and height, which may overhang the image.
 
-        The image is decoded once, and the boxes run in batches.
+        Each of `inputs` is one number for all boxes, or one for each. The image is decoded once, and the
+        boxes run in batches.
         """
         regions = listed_regions(boxes)
+        image, rows = self._side.read(inputs, image, layout, regions)
         if not regions:
             return []
         if self._for_gpu(image, layout, regions):
-            return self._encoders.on_gpu(image, regions, mask, layout, stream)
-        return self._encoders.many(prepare_regions(self._rules, image, regions, mask, layout))
+            return self._encoders.on_gpu(image, regions, mask, layout, stream, rows)
+        return self._encoders.many(
+            with_rows(prepare_regions(self._rules, image, regions, mask, layout), rows)
+        )
 
     def predict_batch(
         self,
@@ -126,27 +152,41 @@ class Model:
         *,
         layout: Layout = "rgb",
         region: Region | None = None,
+        inputs: Inputs | None = None,
     ) -> list[Result]:
-        """`predict` for each of `images`, an iterable or an array [n, H, W, 3], at higher throughput."""
-        if is_stack(self._rules, images) and masks is None and region is None and layout == "rgb":
-            return self._encoders.many(unstacked(self._rules, np.asarray(images)))
+        """`predict` for each of `images`, an iterable or an array [n, H, W, 3], at higher throughput.
+
+        Each of `inputs` is one number for all images, or one for each.
+        """
+        self._side.check(inputs, whole_frame=region is None)
         # An iterable of the user's own may reuse its buffer, or call this model while the engine is busy.
-        inert = all(
-            isinstance(each, list | tuple | None) or hasattr(each, "shape") for each in (images, masks)
-        )
+        given = () if inputs is None else [inputs[name] for name in self._side.names]
+        inert = all(map(is_inert, (images, masks, *given)))
+        if inert and is_stack(self._rules, images) and masks is None and region is None and layout == "rgb":
+            stack = np.asarray(images)
+            _, rows = self._side.read(inputs, None, layout, [None] * len(stack))
+            return self._encoders.many(with_rows(unstacked(self._rules, stack), rows))
+        items = self._side.beside(paired(images, masks, layout), inputs)
         results: list[Result] = []
-        for on_device, pairs in groupby(paired(images, masks, layout), lambda pair: is_on_device(pair[0])):
-            if not on_device:
-                frames = prepare_each(self._rules, pairs, layout, region, self.threads)
-                results += self._encoders.many(frames if inert else list(frames))
-            elif inert and self.engine.on_gpu:
-                results += self._encoders.many_on_gpu(list(pairs), layout, region)
+        for on_device, run in groupby(items, lambda item: is_on_device(item[0][0])):
+            if on_device:
+                results += self._batch_on_gpu(run, inert, layout, region)
             else:
-                results += [self.predict(*pair, layout=layout, region=region) for pair in pairs]
-                message = (
-                    "GPU frames from an iterator run one at a time, as it may reuse its buffer: give a list"
-                )
-                warnings.warn(message, EngineWarning, stacklevel=2)
+                prepared = prepare_each(run, partial(self._prepared, layout, region), self.threads)
+                results += self._encoders.many(prepared if inert else list(prepared))
+        return results
+
+    def _batch_on_gpu(
+        self, items: Iterable[tuple[Pair, Inputs | None]], inert: bool, layout: Layout, region: Region | None
+    ) -> list[Result]:
+        if inert and self.engine.on_gpu:
+            items = list(items)
+            rows: list[Any] = [self._side.read(own, pair[0], layout, [region])[1] for pair, own in items]
+            inputs = np.concatenate(rows) if self._side.count else None
+            return self._encoders.many_on_gpu([pair for pair, _ in items], layout, region, inputs)
+        results = [self.predict(*pair, layout=layout, region=region, inputs=own) for pair, own in items]
+        message = "GPU frames from an iterator run one at a time, as it may reuse its buffer: give a list"
+        warnings.warn(message, EngineWarning, stacklevel=3)
         return results
 
     @overload
@@ -157,6 +197,7 @@ class Model:
         *,
         layout: Layout = ...,
         region: Region | None = ...,
+        inputs: Inputs | None = ...,
         depth: int = ...,
         drop_stale: bool = ...,
         errors: Literal["raise"] = ...,
@@ -169,6 +210,7 @@ class Model:
         *,
         layout: Layout = ...,
         region: Region | None = ...,
+        inputs: Inputs | None = ...,
         depth: int = ...,
         drop_stale: bool = ...,
         errors: Literal["yield"],
@@ -180,15 +222,17 @@ class Model:
         *,
         layout: Layout = "rgb",
         region: Region | None = None,
+        inputs: Inputs | None = None,
         depth: int = 4,
         drop_stale: bool = False,
         errors: Literal["raise", "yield"] = "raise",
     ) -> Generator[Result | InputError, None, None]:
         """Results in order, while another thread reads and decodes up to `depth` frames ahead.
 
-        `mask` applies to every frame. With `drop_stale`, a live source is never held back, and each
-        result is its newest frame's. With `errors="yield"`, a bad frame gives its `InputError` in
-        place of a result. Closing waits until the source is no longer being read.
+        `mask` applies to every frame. Each of `inputs` is one number for all frames, or an iterable that is
+        read just after each. With `drop_stale`, a live source is never held back, and each result is its
+        newest frame's. With `errors="yield"`, a bad frame gives its `InputError` in place of a result.
+        Closing waits until the source is no longer being read.
         """
         if depth < 1 or errors not in ("raise", "yield"):
             raise InputError("depth must be 1 or more, and errors 'raise' or 'yield'")
@@ -196,21 +240,25 @@ class Model:
             raise InputError(
                 "stream takes an iterable of frames: open a video with a decoder such as OpenCV's"
             )
+        self._side.check(inputs, whole_frame=region is None)
         missing = None if mask is None else read_mask(mask)
 
-        def attempt(image: ImageLike) -> Pixels | Result | InputError:
+        def attempt(item: tuple[ImageLike, Inputs | None]) -> Prepared | Result | InputError:
+            image, own = item
             try:
                 if is_on_device(image):  # it too must be read before its buffer is reused
-                    return self.predict(image, missing, layout=layout, region=region)
-                return prepare(self._rules, image, missing, layout, region)
+                    return self.predict(image, missing, layout=layout, region=region, inputs=own)
+                return self._prepared(layout, region, image, missing, own)
             except InputError as error:
                 if errors == "raise":
                     raise
                 return error
 
-        with closing(prefetch(frames, attempt, depth, self.threads, drop_stale)) as prepared:
-            for frame in prepared:
-                yield self._encoders.one(frame) if isinstance(frame, np.ndarray) else frame
+        items = self._side.beside(frames, inputs)
+        ahead = prefetch(items, attempt, depth, self.threads, drop_stale, lambda item: is_file(item[0]))
+        with closing(ahead):
+            for ready in ahead:
+                yield self._encoders.one(*ready) if isinstance(ready, tuple) else ready
 
     def render(self, result: Result, name: str) -> Pictures:
         """The lower, point and upper pictures of a factor or a group, with all else at the best guess."""

@@ -32,7 +32,9 @@ def install_advice(backend: Backend) -> str:
         return "macOS has no CUDA, so use a CPU backend"
     if sys.platform == "darwin" and backend == "openvino" and platform.machine() == "x86_64":
         return "OpenVINO has no current release for Intel Macs, so use onnxruntime"
-    arm = platform.machine() == "aarch64"
+    arm = platform.machine().lower() in ("aarch64", "arm64")
+    if backend == "openvino" and arm:
+        return "on Arm, OpenVINO runs only part of an int8 graph in int8, so use onnxruntime"
     # JetPack 6 is Jetson Linux 36, with CUDA 12 and Python 3.10. PyPI's Arm wheels need CUDA 13 and Python 3.11.
     jetpack_6 = _JETPACK_RELEASE.is_file() and _JETPACK_RELEASE.read_text().startswith("# R36")
     if backend == "cuda" and arm and (jetpack_6 or sys.version_info < (3, 11)):

@@ -1,4 +1,4 @@
-"""A model's pictures. They take turns apart from the encoder, so that a slow one never holds up `predict`."""
+"""A model's pictures. They have a lock of their own, so that a slow one never holds up `predict`."""
 
 from PIL import Image
 
@@ -6,8 +6,8 @@ from ..backends.engines import Engine
 from ..bundle.factors import grouped
 from ..bundle.folder import Bundle
 from ..errors import InputError
+from ..lock import EngineLock
 from ..result import Result, UnknownFactorError
-from ..turns import Turns
 from .painter import Painter, Pictures
 from .panel import compose
 
@@ -16,9 +16,12 @@ class Studio:
     """Opens the generator when it is first needed."""
 
     def __init__(self, bundle: Bundle, engine: Engine, threads: int | None) -> None:
-        self._bundle, self._manifest, self._engine, self._threads = bundle, bundle.manifest, engine, threads
+        self._bundle = bundle
+        self._manifest = bundle.manifest
+        self._engine = engine
+        self._threads = threads
         self._painter: Painter | None = None
-        self._turns = Turns()
+        self._lock = EngineLock()
 
     def _opened(self) -> Painter:
         self._painter = self._painter or Painter(self._bundle, self._engine, self._threads)
@@ -29,7 +32,7 @@ class Studio:
             raise InputError("this result comes from another model: draw it with the one that predicted it")
 
     def warm(self) -> None:
-        with self._turns:
+        with self._lock:
             if self._manifest.generator is not None:
                 self._opened()
 
@@ -38,7 +41,7 @@ class Studio:
         choices = {factor: [i] for i, factor in enumerate(result.names)} | grouped(result.factors)
         if name not in choices:
             raise UnknownFactorError(f"no factor or group is named {name!r}: there are {', '.join(choices)}")
-        with self._turns:
+        with self._lock:
             painter = self._opened()
             styles = painter.styles(result)
             lower, upper = painter.ends(styles, choices[name], result)
@@ -48,7 +51,7 @@ class Studio:
         self._check(result)
         if self._manifest.generator is None:
             return compose(result, guarantee)
-        with self._turns:
+        with self._lock:
             painter = self._opened()
             styles = painter.styles(result)
             return compose(
@@ -59,4 +62,4 @@ class Studio:
             )
 
     def close(self) -> None:
-        self._turns.close(lambda: None if self._painter is None else self._painter.close())
+        self._lock.close(lambda: None if self._painter is None else self._painter.close())

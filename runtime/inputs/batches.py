@@ -1,7 +1,7 @@
 """The frames of a batch, from whatever holds its images."""
 
 import os
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import repeat, zip_longest
 from typing import Any
@@ -12,15 +12,16 @@ from PIL import Image
 from ..bundle.graphs import BATCH
 from ..bundle.manifest import Preprocessing
 from ..errors import InputError
-from .frames import Pixels, Region
+from .device_frames import Prepared
+from .frames import Pixels
 from .images import ImageLike, read_mask
 from .layouts import Layout, is_yuv
 from .prefetch import is_file
-from .preprocess import prepare
 from .resize import copy_rgb
+from .side import Inputs, Rows
 
-TURN = 16 * BATCH
-"""The most frames that a GPU runs in one turn."""
+BLOCK = 16 * BATCH
+"""The most frames that a GPU runs while it holds the model's lock."""
 
 Pair = tuple[Any, ImageLike | None]
 """An image and its mask."""
@@ -50,12 +51,19 @@ def paired(images: Iterable[Any], masks: Iterable[ImageLike | None] | None, layo
     return _counted(images, masks)
 
 
+def is_inert(given: object) -> bool:
+    """Whether reading `given` runs none of the user's code."""
+    return isinstance(given, list | tuple | range | float | int | None) or hasattr(given, "shape")
+
+
+def with_rows(frames: Iterable[Pixels], rows: Rows | None) -> Iterator[Prepared]:
+    return zip(frames, repeat(None) if rows is None else rows, strict=False)
+
+
 def is_stack(rules: Preprocessing, images: object) -> bool:
     """Whether `images` is one array of RGB pictures that have the encoder's size."""
-    return isinstance(images, np.ndarray) and (images.dtype, images.shape[1:]) == (
-        np.uint8,
-        (*rules.shape[:2], 3),
-    )
+    size = (rules.height, rules.width, 3)
+    return isinstance(images, np.ndarray) and images.dtype == np.uint8 and images.shape[1:] == size
 
 
 def unstacked(rules: Preprocessing, stack: Pixels) -> Iterator[Pixels]:
@@ -63,37 +71,39 @@ def unstacked(rules: Preprocessing, stack: Pixels) -> Iterator[Pixels]:
 
     Many batches share an allocation, since NumPy maps a large one with far fewer page faults.
     """
-    for start in range(0, len(stack), TURN):
-        block = np.ascontiguousarray(stack[start : start + TURN])
+    for start in range(0, len(stack), BLOCK):
+        block = np.ascontiguousarray(stack[start : start + BLOCK])
         frames = np.empty((len(block), *rules.shape), np.uint8)
         for first in range(0, len(block), BATCH):
             yield from copy_rgb(block[first : first + BATCH], frames[first : first + BATCH])
 
 
 def prepare_each(
-    rules: Preprocessing, pairs: Iterable[Pair], layout: Layout, region: Region | None, threads: int
-) -> Iterator[Pixels]:
+    items: Iterable[tuple[Pair, Inputs | None]],
+    prepare: Callable[[Any, ImageLike | None, Inputs | None], Prepared],
+    threads: int,
+) -> Iterator[Prepared]:
     """Each array or PIL image is prepared before the next is asked for.
 
     A run of files is decoded on `threads` threads, and to its end, before the engine wants those cores.
     """
-    decoding: list[Future[Pixels]] = []
+    decoding: list[Future[Prepared]] = []
 
-    def decoded() -> list[Pixels]:
+    def decoded() -> list[Prepared]:
         frames = [future.result() for future in decoding]
         decoding.clear()
         return frames
 
     pool = ThreadPoolExecutor(threads, "semint-decode")
     try:
-        for image, mask in pairs:
+        for (image, mask), inputs in items:
             if is_file(image):
                 kept = mask if mask is None or is_file(mask) else read_mask(mask).copy()
-                decoding.append(pool.submit(prepare, rules, image, kept, layout, region))
+                decoding.append(pool.submit(prepare, image, kept, inputs))
                 continue
             if decoding:
                 yield from decoded()
-            yield prepare(rules, image, mask, layout, region)
+            yield prepare(image, mask, inputs)
         yield from decoded()
     finally:
         pool.shutdown(cancel_futures=True)

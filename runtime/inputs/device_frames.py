@@ -17,8 +17,11 @@ LEGACY_STREAM = 1
 """How both protocols, and CUDA itself, name the default stream."""
 
 Regions = Sequence[Region | None] | NDArray[Any]
+Prepared = tuple[Pixels, NDArray[np.float32] | None]
+"""An encoder's frame, and its side inputs [S] if it reads any."""
 
-DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+DLPACK_CUDA = 2
+_DLPACK_MANAGED = 13
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f"}
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -40,20 +43,26 @@ class FrameRunner(Protocol):
         layout: Layout,
         regions: Regions,
         stream: int | None = None,
+        inputs: NDArray[np.float32] | None = None,
     ) -> tuple[NDArray[Any], Pixels | None]:
         """The encoder's outputs and its input frames for one region or more, in new memory.
 
-        The frames are None for a GPU frame without a mask, whose pixels never reach the host.
+        `inputs` [n, S] are the regions' side inputs. The frames are None for a GPU frame without a mask, whose
+        pixels never reach the host.
         """
         ...
 
     def run_frames(
-        self, pairs: Sequence[tuple[Any, ImageLike | None]], layout: Layout, region: Region | None
+        self,
+        pairs: Sequence[tuple[Any, ImageLike | None]],
+        layout: Layout,
+        region: Region | None,
+        inputs: NDArray[np.float32] | None = None,
     ) -> tuple[NDArray[Any], Pixels | None]:
         """The same for GPU frames and their masks: as many of the first as fit in a batch, which is over 1."""
         ...
 
-    def run_rows(self, rows: Iterable[Pixels]) -> NDArray[Any]:
+    def run_rows(self, rows: Iterable[Prepared]) -> NDArray[Any]:
         """The outputs for any number of prepared frames, each batch read while the last runs. For a batch over 1."""
         ...
 
@@ -144,13 +153,14 @@ def has_plain_rows(image: NDArray[Any], layout: Layout) -> bool:
 def describe_frame(image: Any, layout: Layout, stream: int | None) -> RawFrame:
     """`stream` is the one on which the frame is ready, if the caller named one."""
     producer = None
+    owner = image
     if isinstance(image, np.ndarray):
-        interface, owner = image.__array_interface__, image
+        interface = image.__array_interface__
     else:
         if hasattr(image, "__dlpack__"):  # preferred: PyTorch's array interface does not name its stream
             interface, owner = _from_dlpack(image, stream or LEGACY_STREAM)
         else:
-            interface, owner = image.__cuda_array_interface__, image
+            interface = image.__cuda_array_interface__
         producer = interface.get("stream") or stream or LEGACY_STREAM
     shape = tuple(interface["shape"])
     if is_yuv(layout):

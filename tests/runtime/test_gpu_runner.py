@@ -285,7 +285,7 @@ def test_each_batch_is_read_while_the_last_one_runs(cuda, count):
     def source():
         for row in rows:
             busy.append(bool(cuda.streams[runner.stream]))
-            yield row
+            yield row, None
 
     with mirror(SQUARE, 4) as runner:
         assert np.array_equal(runner.run_rows(source()), rows)

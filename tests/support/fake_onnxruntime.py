@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime as ort
@@ -68,7 +69,19 @@ class OnnxRuntime:
     disable_telemetry_events = staticmethod(ort.disable_telemetry_events)
 
     def __init__(self, cuda):
-        self.cuda, self.opened, self.alive = cuda, [], weakref.WeakSet()
+        self.cuda = cuda
+        self.opened = []
+        self.alive = weakref.WeakSet()
+        self.OrtValue = SimpleNamespace(ortvalue_from_shape_and_type=self._allocate)
+
+    def _allocate(self, shape, element_type, device_type, device_id):
+        self.cuda.cudaSetDevice(device_id)  # as ONNX Runtime's CUDA allocator does, and does not undo
+
+    def get_available_providers(self):
+        return ["CUDAExecutionProvider", "CPUExecutionProvider"]
+
+    def preload_dlls(self):
+        pass
 
     def InferenceSession(self, model, options, providers, enable_fallback):
         ((name, settings),) = providers
@@ -84,5 +97,5 @@ def install(monkeypatch, cuda):
 
     fake = OnnxRuntime(cuda)
     monkeypatch.setattr(backend, "ort", fake)
-    monkeypatch.setattr(backend, "_obstacle", lambda: None)
+    monkeypatch.setattr(backend, "_probe", backend._probe.__wrapped__)  # its cache must not outlive the fake
     return fake

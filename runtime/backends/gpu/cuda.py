@@ -10,25 +10,24 @@ import numpy as np
 import onnxruntime as ort
 
 from ...bundle.folder import Bundle
-from ...bundle.graphs import INPUT, Graph
+from ...bundle.graphs import Graph
 from ...bundle.manifest import Precision
 from ...errors import EngineError
 from .. import install_advice, package_clash
 from . import ingest
-from .cudart import Resources, Tensor, gpu_name
+from .cudart import Resources, Tensor, call, gpu_name
 from .runner import GpuRunner
 
 PROVIDER = "CUDAExecutionProvider"
 
 
 @cache
-def _obstacle() -> str | None:
-    if PROVIDER not in ort.get_available_providers():
-        return package_clash() or f"this is the CPU build of onnxruntime: {install_advice('cuda')}"
+def _probe(device: int) -> str | None:
+    """The provider is listed whether or not it can use a GPU. Its allocator makes `device` the current one."""
     with redirect_stdout(io.StringIO()) as printed:  # where it reports libraries that it cannot find
         ort.preload_dlls()
-    try:  # the provider is listed whether or not there is a GPU
-        ort.OrtValue.ortvalue_from_shape_and_type([1], np.float32, "cuda", 0)
+    try:
+        ort.OrtValue.ortvalue_from_shape_and_type([1], np.float32, "cuda", device)
     except Exception as error:  # ONNX Runtime has exception types of its own
         cause = printed.getvalue().partition("\n")[0] or " ".join(str(error).split())
         return f"onnxruntime-gpu cannot use a GPU here ({cause}): it needs a driver, CUDA and cuDNN"
@@ -36,9 +35,14 @@ def _obstacle() -> str | None:
 
 
 def describe(precision: Precision) -> str:
-    if obstacle := _obstacle():
+    if PROVIDER not in ort.get_available_providers():
+        raise EngineError(
+            package_clash() or f"this is the CPU build of onnxruntime: {install_advice('cuda')}"
+        )
+    gpu = gpu_name()
+    if obstacle := _probe(call("cudaGetDevice")):
         raise EngineError(obstacle)
-    return f"onnxruntime-gpu {ort.__version__} on {gpu_name()}"
+    return f"onnxruntime-gpu {ort.__version__} on {gpu}"
 
 
 class SessionBinding:
@@ -107,9 +111,10 @@ def _settings(graph: Graph) -> dict[str, str]:
 
 
 def open_runner(bundle: Bundle, graph: Graph, threads: int) -> GpuRunner:
+    axes = dict.fromkeys(graph.input_shapes, ("batch",))
     return GpuRunner(
         bundle.manifest.preprocessing,
         graph,
-        lambda _: partial(SessionBinding, bundle.read(graph.file), {INPUT: ("batch",)}, _settings(graph)),
+        lambda _: partial(SessionBinding, bundle.read(graph.file), axes, _settings(graph)),
         lambda _: partial(SessionBinding, ingest.GRAPH.read_bytes(), ingest.AXES, {"use_tf32": "0"}),
     )

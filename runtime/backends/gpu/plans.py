@@ -3,7 +3,8 @@
 import hashlib
 import importlib
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from ...bundle.folder import Bundle
 from ...bundle.graphs import Profile
 from ...bundle.manifest import Plan
-from ...errors import EngineError
+from ...errors import EngineError, SemintError
 from . import ingest
 from .binding import Bind
 from .cudart import Resources, Tensor, gpu_name
@@ -47,6 +48,17 @@ def _require(outcome: Any, action: str) -> Any:
     return outcome
 
 
+@contextmanager
+def _reported(action: str) -> Generator[None]:
+    """TensorRT fails by returning None or False from some calls, and by raising either of these from others."""
+    try:
+        yield
+    except SemintError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise EngineError(f"TensorRT could not {action}: {' '.join(str(error).split())}") from error
+
+
 def read_graph(bundle: Bundle, name: str) -> bytes:
     """One of the bundle's graphs, or the package's ingest graph."""
     return ingest.GRAPH.read_bytes() if name == ingest.GRAPH.name else bundle.read(name)
@@ -57,6 +69,7 @@ def graph_hash(bundle: Bundle, name: str) -> str:
     return listed.sha256 if listed else hashlib.sha256(read_graph(bundle, name)).hexdigest()
 
 
+@_reported("build a plan")
 def build_plan(name: str, graph: bytes, profiles: Sequence[Profile], quick: bool = False) -> bytes:
     """Types come from the graph, so one path serves every precision and version.
 
@@ -75,15 +88,14 @@ def build_plan(name: str, graph: bytes, profiles: Sequence[Profile], quick: bool
         config.builder_optimization_level = 0
     for shapes in profiles:
         profile = _require(builder.create_optimization_profile(), "create a profile")
-        try:
+        with _reported(f"use the profile {shapes} of {name}"):
             for tensor, limits in shapes.items():
                 profile.set_shape(tensor, *limits)
-        except ValueError as error:
-            raise EngineError(f"TensorRT refuses the profile {shapes} of {name}") from error
         _require(config.add_optimization_profile(profile) >= 0, f"add a profile for {name}")
     return bytes(_require(builder.build_serialized_network(network, config), f"build {name}"))
 
 
+@_reported("load a plan")
 def check_loadable(plan: bytes) -> None:
     """TensorRT-RTX builds plans without a GPU, and so also for one that it then refuses."""
     runtime = trt.Runtime(logger())
@@ -94,9 +106,13 @@ def check_loadable(plan: bytes) -> None:
         )
 
 
-def load_plan(bundle: Bundle, graph: str, resources: Resources) -> Bind:
+def _remedy(bundle: Bundle) -> str:
+    return f"run `semint build {bundle.label} --out DEPLOYED` on this machine"
+
+
+def current_plan(bundle: Bundle, graph: str) -> Plan:
     """The bundle's plan for a graph, refused if it was built from another graph or for another machine."""
-    remedy = f"run `semint build {bundle.label} --out DEPLOYED` on this machine"
+    remedy = _remedy(bundle)
     record = next((plan for plan in bundle.manifest.plans if plan.graph == graph), None)
     if record is None:
         raise EngineError(f"the bundle has no TensorRT plan for {graph}: {remedy}")
@@ -107,6 +123,13 @@ def load_plan(bundle: Bundle, graph: str, resources: Resources) -> Bind:
         )
     if record.graph_sha256 != graph_hash(bundle, graph):
         raise EngineError(f"the plan for {graph} is stale: it was built from another graph: {remedy}")
+    return record
+
+
+@_reported("load a plan")
+def load_plan(bundle: Bundle, graph: str, resources: Resources) -> Bind:
+    record = current_plan(bundle, graph)
+    remedy = _remedy(bundle)
     # Only this list holds TensorRT's objects, so that `close` destroys them. An engine keeps
     # its runtime alive, and a context its engine.
     held: list[Any] = [trt.Runtime(logger())]
@@ -132,6 +155,7 @@ def _new_context(engine: Any) -> list[Any]:
 class PlanBinding:
     """An execution context with fixed shapes and addresses, and just the scratch memory that they need."""
 
+    @_reported("bind a plan")
     def __init__(
         self,
         loaded: list[Any],
@@ -144,7 +168,7 @@ class PlanBinding:
     ) -> None:
         def fits(profile: Profile) -> bool:
             return all(
-                np.all(np.clip(shape, profile[name][0], profile[name][2]) == shape)
+                name in profile and np.all(np.clip(shape, profile[name][0], profile[name][2]) == shape)
                 for name, (_, shape, _) in inputs.items()
             )
 
@@ -152,7 +176,9 @@ class PlanBinding:
         index = next((i for i, profile in enumerate(record.profiles) if fits(profile)), None)
         if index is None:
             raise EngineError(f"the plan for {graph} was not built for this batch size: {remedy}")
-        self._graph, self._stream, self._held = graph, stream, _new_context(loaded[1])
+        self._graph = graph
+        self._stream = stream
+        self._held = _new_context(loaded[1])
         context = _require(self._held[-1], f"create a context for {graph}")
         try:
             if index:
@@ -176,5 +202,6 @@ class PlanBinding:
         finally:
             resources.on_close(self._held.clear)
 
+    @_reported("run a plan")
     def enqueue(self) -> None:
         _require(self._held[-1].execute_async_v3(self._stream), f"run {self._graph}")

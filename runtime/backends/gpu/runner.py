@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 from ...bundle.graphs import INPUT, OUTPUT, SIDE_INPUT, Graph
 from ...bundle.manifest import Preprocessing
 from ...errors import InputError
-from ...inputs.device_frames import LEGACY_STREAM, Regions, describe_frame, has_plain_rows, is_on_device
+from ...inputs.device_frames import (
+    LEGACY_STREAM,
+    Prepared,
+    Regions,
+    describe_frame,
+    has_plain_rows,
+    is_on_device,
+)
 from ...inputs.frames import Pixels, Region
 from ...inputs.images import ImageLike
 from ...inputs.layouts import Layout, Picture, describe
@@ -22,19 +29,19 @@ from .ingest import MAX_SIDE, Crops, box_counts, locate
 
 # What the host's resize of one plane of a box costs, and what starting the GPU's does, each as the bytes that
 # pageable memory uploads in that time. Measured on an H100, where page-locked memory is five to ten times faster.
-_BOX_COST, _FIXED_COST = 1 << 19, 1 << 21
+_BOX_COST = 1 << 19
+_FIXED_COST = 1 << 21
 
 Loader = Callable[[Resources], Bind]
 """Loads a graph, which lives as long as the resources."""
 
 
 class GpuRunner:
-    """A `Runner` and a `FrameRunner`. `can_ingest` says whether `load_ingest` has a graph to load."""
+    """A `Runner` and a `FrameRunner`."""
 
-    def __init__(
-        self, rules: Preprocessing, graph: Graph, load: Loader, load_ingest: Loader, can_ingest: bool = True
-    ) -> None:
-        self._rules, self._load_ingest, self._can_ingest = rules, load_ingest, can_ingest
+    def __init__(self, rules: Preprocessing, graph: Graph, load: Loader, load_ingest: Loader) -> None:
+        self._rules = rules
+        self._load_ingest = load_ingest
         self._resources = resources = Resources()
         self._canvases: dict[tuple[Layout, int, int | None], Canvas] = {}
         self._bind_ingest: Bind | None = None
@@ -66,7 +73,8 @@ class GpuRunner:
                 upload(device_input.address, source, stream)
                 finish()
 
-            self._finish, self._launch = finish, resources.replay(enqueue, stream)
+            self._finish = finish
+            self._launch = resources.replay(enqueue, stream)
             if len(source) > 1:  # for `run_rows` and `run_frames`
                 self._spare = resources.pinned(graph.input_shape, graph.input_type)
                 self._one = resources.tensor((1, *graph.input_shape[1:]), graph.input_type)
@@ -81,21 +89,25 @@ class GpuRunner:
                 call("cudaStreamSynchronize", self.stream)
         return self._output
 
-    def run_rows(self, rows: Iterable[Pixels]) -> NDArray[Any]:
-        rows, parts, running = iter(rows), [], 0
+    def run_rows(self, rows: Iterable[Prepared]) -> NDArray[Any]:
+        rows = iter(rows)
+        parts = []
+        running = 0
         with OnDevice(self._resources.device):
             for buffer in cycle((self.input, self._spare)):
-                filled = 0
+                filled = []
                 try:  # while the other buffer's batch runs
-                    for slot, row in zip(buffer, rows, strict=False):
-                        slot[...] = row
-                        filled += 1
+                    for slot, (frame, inputs) in zip(buffer, rows, strict=False):
+                        slot[...] = frame
+                        filled.append(inputs)
                 finally:
                     call("cudaStreamSynchronize", self.stream)
                 parts.append(self._output[:running].copy())
-                if not (running := filled):
+                if not (running := len(filled)):
                     break
-                upload(self.device_input.address, buffer[:filled], self.stream)
+                if self.side_inputs.size:  # only now: the batch that was running read this one buffer
+                    self.side_inputs[:running] = filled
+                upload(self.device_input.address, buffer[:running], self.stream)
                 self._launch_in_place()
         return np.concatenate(parts)
 
@@ -104,7 +116,7 @@ class GpuRunner:
             return is_on_device(image)
         if len(regions) * _BOX_COST + image.size < _FIXED_COST:
             return False
-        if not (self._can_ingest and has_plain_rows(image, layout)):
+        if not has_plain_rows(image, layout):
             return False
         picture = describe(layout, image.shape)
         if max(picture.height, picture.width) > MAX_SIDE:
@@ -119,11 +131,13 @@ class GpuRunner:
         Each layout has one of each, which only grows, so frames of many sizes cannot keep it compiling.
         """
         key = layout, picture.planes[0].shape[2], boxes
-        height, width = min(picture.height, MAX_SIDE), min(picture.width, MAX_SIDE)
+        height = min(picture.height, MAX_SIDE)
+        width = min(picture.width, MAX_SIDE)
         if canvas := self._canvases.get(key):
             if height <= canvas.height and width <= canvas.width:
                 return canvas
-            height, width = max(height, canvas.height), max(width, canvas.width)
+            height = max(height, canvas.height)
+            width = max(width, canvas.width)
             self._canvases.pop(key).resources.close()
         self._bind_ingest = bind = self._bind_ingest or self._load_ingest(self._resources)
         if boxes is None:
@@ -135,10 +149,12 @@ class GpuRunner:
 
     def warm(self, shape: tuple[int, ...], layout: Layout) -> None:
         batch = len(self.input)
-        if self._can_ingest:
-            with OnDevice(self._resources.device):
-                for boxes in (*box_counts(batch), *[None] * (batch > 1)):
-                    self._canvas(layout, describe(layout, shape), boxes)
+        picture = describe(layout, shape)
+        with OnDevice(self._resources.device):
+            for boxes in box_counts(batch):
+                self._canvas(layout, picture, boxes)
+            if batch > 1:
+                self._canvas(layout, picture, None)
 
     def _locate(
         self, image: Any, mask: ImageLike | None, layout: Layout, regions: Regions, stream: int | None
@@ -165,9 +181,16 @@ class GpuRunner:
         return self._output[:count].copy(), self.input[:count].copy() if with_frames else None
 
     def run_frame(
-        self, image: Any, mask: ImageLike | None, layout: Layout, regions: Regions, stream: int | None = None
+        self,
+        image: Any,
+        mask: ImageLike | None,
+        layout: Layout,
+        regions: Regions,
+        stream: int | None = None,
+        inputs: NDArray[np.float32] | None = None,
     ) -> tuple[NDArray[Any], Pixels | None]:
-        largest, parts = len(self.input), []
+        largest = len(self.input)
+        parts = []
         batch = next((count for count in box_counts(largest) if count >= len(regions)), largest)
         with OnDevice(self._resources.device):
             try:
@@ -176,8 +199,10 @@ class GpuRunner:
                 canvas.paste(crops)
                 for start in range(0, len(regions), batch):
                     canvas.aim(crops, slice(start, start + batch))
-                    canvas.launch()
                     count = min(len(regions) - start, batch)
+                    if inputs is not None:
+                        self.side_inputs[:count] = inputs[start : start + count]
+                    canvas.launch()
                     parts.append(self._collect(count, mask is not None or crops.frame.stream is None))
             except BaseException:
                 call("cudaStreamSynchronize", self.stream)  # the caller may free the frame
@@ -188,10 +213,15 @@ class GpuRunner:
         return np.concatenate(outputs), None if frames[0] is None else np.concatenate(frames)
 
     def run_frames(
-        self, pairs: Sequence[tuple[Any, ImageLike | None]], layout: Layout, region: Region | None
+        self,
+        pairs: Sequence[tuple[Any, ImageLike | None]],
+        layout: Layout,
+        region: Region | None,
+        inputs: NDArray[np.float32] | None = None,
     ) -> tuple[NDArray[Any], Pixels | None]:
         """Each frame is resized alone and moved to its slot, and then the encoder runs once."""
-        size, held = self.input[0].nbytes, list[Crops]()
+        size = self.input[0].nbytes
+        held: list[Crops] = []
         with OnDevice(self._resources.device):
             try:
                 for slot, (image, mask) in zip(range(len(self.input)), pairs, strict=False):
@@ -204,6 +234,8 @@ class GpuRunner:
                     canvas.launch()
                     place = self.device_input.address + slot * size
                     copy_rows((place, size), (self._one.address, size), (1, size), False, self.stream)
+                if inputs is not None:
+                    self.side_inputs[: len(held)] = inputs[: len(held)]
                 self._launch_in_place()
                 return self._collect(len(held), any(crops.missing for crops in held))
             except BaseException:

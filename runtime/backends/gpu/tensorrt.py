@@ -7,7 +7,7 @@ from ...bundle.graphs import Graph
 from ...bundle.manifest import Precision
 from .cudart import gpu_name
 from .ingest import GRAPH
-from .plans import load_plan, version
+from .plans import current_plan, load_plan, version
 from .runner import GpuRunner
 
 
@@ -16,10 +16,10 @@ def describe(precision: Precision) -> str:
 
 
 def open_runner(bundle: Bundle, graph: Graph, threads: int) -> GpuRunner:
+    current_plan(bundle, GRAPH.name)  # it is loaded for the first large frame, which is too late to refuse
     return GpuRunner(
         bundle.manifest.preprocessing,
         graph,
         partial(load_plan, bundle, graph.file),
         partial(load_plan, bundle, GRAPH.name),
-        can_ingest=any(plan.graph == GRAPH.name for plan in bundle.manifest.plans),
     )

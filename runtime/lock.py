@@ -7,11 +7,13 @@ from collections.abc import Callable
 from .errors import EngineError
 
 
-class Turns:
+class EngineLock:
     """A lock that refuses to be taken once it is closed, or in a forked child."""
 
     def __init__(self) -> None:
-        self._lock, self._owner, self._closed = threading.Lock(), os.getpid(), False
+        self._lock = threading.Lock()
+        self._owner = os.getpid()
+        self._closed = False
 
     def __enter__(self) -> None:
         # Checked before the lock is taken: a fork may have copied it while another thread held it.
@@ -29,7 +31,7 @@ class Turns:
         self._lock.release()
 
     def close(self, free: Callable[[], None]) -> None:
-        """Wait for the turn in progress, then call `free`, once. A forked child frees nothing."""
+        """Wait for the call in progress, then call `free`, once. A forked child frees nothing."""
         if self._owner == os.getpid():
             with self._lock:
                 if not self._closed:
