@@ -118,7 +118,7 @@ def test_bad_inputs_are_refused_by_name(sided, road, call):
         (GOOD | {"tilt": [1, 2, 3]}, "tilt has 3 values"),
         (GOOD | {"tilt": []}, "tilt has 0 values"),
         (GOOD | {"tilt": [1, np.nan]}, "tilt (has 2 values|is nan)"),
-        (GOOD | {"tilt": np.ones((2, 1))}, "tilt (has 2 values|is .*finite)"),
+        (GOOD | {"tilt": np.ones((2, 2))}, "tilt (has 2 values|is .*finite)"),
     ):
         with pytest.raises(InputError, match=cause):
             call(sided, inputs)
