@@ -13,6 +13,7 @@ from .errors import (
     SemintError,
 )
 from .guarantee.drift import DriftMonitor
+from .guarantee.online import OnlineCalibrator, OnlineResult, OnlineStatus
 from .loading import load
 from .model import Model
 from .result import Interval, Result
@@ -28,6 +29,9 @@ __all__ = [
     "InputError",
     "Interval",
     "Model",
+    "OnlineCalibrator",
+    "OnlineResult",
+    "OnlineStatus",
     "Pictures",
     "Promise",
     "Result",
