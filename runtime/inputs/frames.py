@@ -11,7 +11,7 @@ from ..bundle.manifest import Preprocessing
 from ..errors import InputError
 from .layouts import Box
 from .resize import Pixels as Pixels
-from .resize import blend, colour_table
+from .resize import Samples, colour_table, resample
 
 Mask = NDArray[np.bool_]
 Region = Sequence[float] | NDArray[Any]
@@ -36,7 +36,8 @@ def listed_regions(boxes: Any) -> list[Region]:
 
 def _covered(start: float, length: float, limit: int) -> tuple[int, int]:
     """The first pixel and the number of pixels of a stretch of one axis, cut to the picture."""
-    first, end = math.floor(start + 0.5), math.floor(start + length + 0.5)
+    first = math.floor(start + 0.5)
+    end = math.floor(start + length + 0.5)
     if not 0 <= first < end <= limit:
         first = min(max(first, 0), limit - 1)
         end = max(min(end, limit), first + 1)
@@ -57,7 +58,9 @@ def box_shares(region: Region | None, height: int, width: int) -> tuple[float, f
 
 def _centred(first: int, length: int, kept: int, step: int) -> slice:
     kept = (kept // step or 1) * step
-    first = (first + (length - kept) // 2 * (length > kept)) // step * step
+    if length > kept:
+        first += (length - kept) // 2
+    first -= first % step
     return slice(first, first + kept)
 
 
@@ -72,8 +75,10 @@ def fit_box(
 
     A `region`'s edges go to the nearest whole pixel, and it is cut to the picture before it is fitted.
     """
-    left, top, across, down = 0, 0, width, height
-    if region is not None:
+    if region is None:
+        left = top = 0
+        across, down = width, height
+    else:
         try:
             x, y, w, h = map(float, () if isinstance(region, str | bytes) else region)
         except (TypeError, ValueError):
@@ -83,7 +88,8 @@ def fit_box(
                 f"the region ({x:g}, {y:g}, {w:g}, {h:g}), as (left, top, width, height), "
                 f"has no part inside {width}x{height}"
             )
-        (left, across), (top, down) = _covered(x, w, width), _covered(y, h, height)
+        left, across = _covered(x, w, width)
+        top, down = _covered(y, h, height)
     rows, columns = down, across
     if rules.fit == "crop":
         rows = min(down, round(across * rules.height / rules.width))
@@ -98,11 +104,11 @@ def fit_mask(mask: Mask, shape: tuple[int, ...], box: Box, size: tuple[int, int]
             f"the mask is {mask.shape[1]}x{mask.shape[0]} but the image is {shape[1]}x{shape[0]}: "
             "give a mask of the image's size"
         )
-    mask = mask[box]
-    if mask.shape == size:
-        return mask
+    if mask[box].shape == size:
+        return mask[box]
     # A pixel to which a missing one contributes is missing, so that what they hold cannot matter.
-    return blend([(mask.view(np.uint8)[..., None], _ANY_SHARE)], (*size, 1))[..., 0] > 0
+    plane = Samples(mask.view(np.uint8)[..., None], colours=_ANY_SHARE)
+    return resample([plane], [box], size, (0,))[0, ..., 0] > 0
 
 
 def mark_missing(frame: Pixels, missing: Mask) -> None:

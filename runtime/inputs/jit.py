@@ -12,6 +12,8 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from .jobs import CACHE_LINE
+
 BYTE, SHORT, WORD, INDEX = map(ir.IntType, (8, 16, 32, 64))
 FLOAT = ir.FloatType()
 vector = ir.VectorType
@@ -21,14 +23,19 @@ class Value:
     """A number, a vector or an address, in the function that `code` is building."""
 
     def __init__(self, code: Any, raw: Any) -> None:
-        self.code, self.raw = code, raw
+        self.code = code
+        self.raw = raw
+
+    @property
+    def _is_float(self) -> bool:
+        return getattr(self.raw.type, "element", self.raw.type) == FLOAT
 
     def _other(self, other: "Value | float") -> Any:
         return other.raw if isinstance(other, Value) else self.raw.type(other)
 
     def _apply(self, name: str, other: "Value | float") -> "Value":
-        floats = getattr(self.raw.type, "element", self.raw.type) == FLOAT
-        return Value(self.code, getattr(self.code, "f" * floats + name)(self.raw, self._other(other)))
+        instruction = getattr(self.code, f"f{name}" if self._is_float else name)
+        return Value(self.code, instruction(self.raw, self._other(other)))
 
     def __add__(self, other: "Value | float") -> "Value":
         return self._apply("add", other)
@@ -42,9 +49,14 @@ class Value:
     def __and__(self, other: "Value | int") -> "Value":
         return self._apply("and_", other)
 
+    def __or__(self, other: "Value | int") -> "Value":
+        return self._apply("or_", other)
+
+    def __lshift__(self, other: "Value | int") -> "Value":
+        return self._apply("shl", other)
+
     def compare(self, relation: str, other: "Value | float") -> "Value":
-        floats = getattr(self.raw.type, "element", self.raw.type) == FLOAT
-        compare = self.code.fcmp_ordered if floats else self.code.icmp_signed
+        compare = self.code.fcmp_ordered if self._is_float else self.code.icmp_signed
         return Value(self.code, compare(relation, self.raw, self._other(other)))
 
     def unless(self, condition: "Value", other: "Value | float") -> "Value":
@@ -60,10 +72,20 @@ class Value:
         """`how` is one of LLVM's conversions, such as zext or bitcast."""
         return Value(self.code, getattr(self.code, how)(self.raw, kind))
 
-    def pick(self, lanes: Sequence[int]) -> "Value":
-        """These lanes of a vector. Those past its end are zero."""
+    def pick(self, lanes: Sequence[int], following: "Value | None" = None) -> "Value":
+        """These lanes of a vector. Those past its end are `following`'s, or zero."""
         order = vector(WORD, len(lanes))(list(lanes))
-        return Value(self.code, self.code.shuffle_vector(self.raw, self.raw.type(None), order))
+        second = self.raw.type(None) if following is None else following.raw
+        return Value(self.code, self.code.shuffle_vector(self.raw, second, order))
+
+    def constant(self, number: int) -> "Value":
+        return Value(self.code, INDEX(number))
+
+    def reserve(self, size: int) -> "Value":
+        """The address of so many bytes on the stack, aligned to a cache line. Not for use in a loop."""
+        memory = self.code.alloca(ir.ArrayType(BYTE, size))
+        memory.align = CACHE_LINE
+        return Value(self.code, self.code.ptrtoint(memory, INDEX))
 
     def load(self, kind: Any) -> "Value":
         return Value(self.code, self.code.load(self.code.inttoptr(self.raw, kind.as_pointer()), align=1))
@@ -91,12 +113,13 @@ class Value:
             yield index
 
     def sums(
-        self, kind: Any, starts: Sequence["Value"], term: Callable[["Value", "Value"], "Value"]
+        self, kind: Any, starts: Sequence["Value"], stride: "Value", term: Callable[["Value"], "Value"]
     ) -> list["Value"]:
-        """For each of `starts`, the sum of `term(start, i)` over `range(self)`. They share one loop."""
+        """For each of `starts`, the sum of `term(start + i * stride)` over `range(self)`. They share one loop."""
         with self._loop(1) as (index, entry):
             running = [Value(self.code, self.code.phi(kind)) for _ in starts]
-            sums = [so_far + term(start, index) for so_far, start in zip(running, starts, strict=True)]
+            offset = index * stride
+            sums = [so_far + term(start + offset) for so_far, start in zip(running, starts, strict=True)]
             for so_far, total in zip(running, sums, strict=True):
                 so_far.raw.add_incoming(kind(None), entry)
                 so_far.raw.add_incoming(total.raw, self.code.block)
@@ -105,7 +128,9 @@ class Value:
     @contextmanager
     def _loop(self, step: int) -> Generator[tuple["Value", Any]]:
         code = self.code
-        entry, body, after = code.block, code.append_basic_block(), code.append_basic_block()
+        entry = code.block
+        body = code.append_basic_block()
+        after = code.append_basic_block()
         code.branch(body)
         code.position_at_end(body)
         index = Value(code, code.phi(INDEX))

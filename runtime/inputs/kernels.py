@@ -1,106 +1,183 @@
-"""The inner loops of resize.py, which checks their arguments. Addresses and pitches are in bytes.
+"""The inner loops of resize.py, which checks their arguments.
 
-A pixel is a vector of four floats. Lanes past its channels hold its neighbour's, and are never used.
+A frame is made four rows at a time. Once those are interpolated, they are interleaved, so that a sample is four
+floats, one from each row, and a pixel is up to four samples. Work along a row then fills a vector however few
+channels there are. Lanes past a pixel's channels hold anything, and are never used.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 from .jit import BYTE, FLOAT, INDEX, SHORT, WORD, Value, vector
-from .resize import CHUNK
+from .jobs import (
+    CHUNK,
+    FIELD_BYTES,
+    OFFSET_ROW,
+    ORDERS,
+    PIXEL_BYTES,
+    ROWS,
+    SAMPLE_BYTES,
+    ZERO,
+    Axis,
+    Crop,
+    Job,
+    Scratch,
+)
+
+Record = TypeVar("Record", Axis, Crop, Job)
 
 _LANES = 16
-_PIXEL, _FLOATS = vector(FLOAT, 4), vector(FLOAT, _LANES)
+_FLOATS = vector(FLOAT, _LANES)
+_SPAN = 2 * ROWS
+"""The most blocks that four rows read, since neighbouring rows are under two blocks apart."""
+_SHORT_ROWS = 257
+"""The most rows whose sum fits in 16 bits, in which adding is twice as fast."""
 
 
-class _Axis:
-    """Reads the table that `resize.Taps.table` writes."""
-
-    def __init__(self, table: Value) -> None:
-        self.size, self.block, self.blocks, self.start = ((table + 8 * i).load(INDEX) for i in range(4))
-        self._taps = table + 32
-        self.end = self._taps + self.size * 12
-
-    def before(self, output: Value) -> Value:
-        return (self._taps + output * 12).load(WORD).cast("zext", INDEX)
-
-    def share(self, output: Value, which: int, lanes: int) -> Value:
-        """Of an output's first or second block, in every lane."""
-        return (self._taps + output * 12 + 4 + 4 * which).load(vector(FLOAT, 1)).pick([0] * lanes)
+def _read(kind: type[Record], address: Value) -> Record:
+    return kind(*((address + FIELD_BYTES * i).load(INDEX) for i in range(len(kind._fields))))
 
 
-def _sum_rows(first: Value, pitch: Value, count: Value, length: Value, sums: Value) -> None:
-    """Sums in 16 bits are twice as fast, and hold up to 257 rows."""
-    for relation, kind, lanes in (("<=", SHORT, CHUNK), (">", WORD, _LANES)):
-
-        def row(start: Value, index: Value, kind: Any = kind, lanes: int = lanes) -> Value:
-            (start + (index + count) * pitch).prefetch()  # the next block's
-            return (start + index * pitch).load(vector(BYTE, lanes)).cast("zext", vector(kind, lanes))
-
-        with count.compare(relation, 257).then(), length.times(lanes) as chunk:
-            at = chunk.at_most(length - lanes)  # the last chunk overlaps the one before
-            (total,) = count.sums(vector(kind, lanes), [first + at], row)
-            (sums + at * 4).store(total.cast("uitofp", vector(FLOAT, lanes)))
+def _index(array: Value, i: Value) -> Value:
+    return (array + i * 4).load(WORD).cast("zext", INDEX)
 
 
-def _rounded(pixel: Value, order: list[int]) -> Value:
-    """Adding 2 ** 23 leaves a float's nearest integer, with ties to even, in its lowest byte."""
-    low_bytes = (pixel + 2.0**23).cast("bitcast", vector(BYTE, 16)).pick([4 * lane for lane in order])
-    return low_bytes.cast("bitcast", WORD)
+def _spread(array: Value, i: Value | int, lanes: int) -> Value:
+    """One float of an array, in every lane."""
+    return (array + i * 4).load(vector(FLOAT, 1)).pick([0] * lanes)
 
 
-def resample(job: Value, source: Value, scratch: Value, out: Value, colours: Value, totals: Value) -> None:
-    """Resize rows of `length` bytes, with pixels `step` apart, to `out`, which needs three bytes to spare.
+def _interleaved(rows: list[Value]) -> list[Value]:
+    """Four rows' vectors, as four vectors of whole samples."""
+    half = _LANES // 2
+    for _ in range(2):
+        rows = [
+            rows[i].pick([start + lane // 2 + lane % 2 * _LANES for lane in range(_LANES)], rows[i + 2])
+            for i in range(2)
+            for start in (0, half)
+        ]
+    return rows
 
-    Without `colours` [5, 4], `keep` masks each pixel's bytes, and `swap` exchanges its first and third.
-    With them, `pixel @ colours[:4] + colours[4]` is added to `totals` [h, w, 4], and `out` is that sum.
-    `scratch` is zeros: 80 bytes, and four lines.
-    """
-    pitch, step, length, line_pitch, channels, keep, swap = ((job + 8 * i).load(INDEX) for i in range(7))
-    rows = _Axis(job + 56)
-    columns = _Axis(rows.end)
-    # Neighbouring outputs share a block of rows, so the last even and the last odd block's sums are kept.
-    sums = (scratch + 16 + 63) & -64  # aligned to a cache line
-    line, blocks = sums + line_pitch * 2, sums + line_pitch * 3
-    with rows.size.times() as y:
-        parts = []
-        for which in range(2):
-            block = (rows.before(y) + which).at_most(rows.blocks - 1)
-            held, kept = scratch + (block & 1) * 8, sums + (block & 1) * line_pitch
-            with held.load(INDEX).compare("!=", block + 1).then():
-                held.store(block + 1)
-                _sum_rows(source + (rows.start + block * rows.block) * pitch, pitch, rows.block, length, kept)
-            parts.append((kept, rows.share(y, which, _LANES)))
-        with (length * 4).times(4 * _LANES) as at:
-            above, below = ((kept + at).load(_FLOATS) * share for kept, share in parts)
-            (line + at).store(above + below)
 
-        spacing, wide = step * 4, columns.block.compare(">", 1)
-        with wide.then(), columns.blocks.times(4) as group:
-            four = [(group + i).at_most(columns.blocks - 1) for i in range(4)]
-            firsts = [line + (columns.start + block * columns.block) * spacing for block in four]
-            found = columns.block.sums(_PIXEL, firsts, lambda first, i: (first + i * spacing).load(_PIXEL))
-            for block, total in zip(four, found, strict=True):
-                (blocks + block * spacing).store(total)
-        pixels, done = line.unless(wide, blocks), y * columns.size
+def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value) -> None:
+    """Four rows from `top`, at the crop's own width, to `scratch.line`. A chunk's `sums` never leave the cache."""
+    axis = _read(Axis, crop.rows)
+    ys = [(top + row).at_most(job.height - 1) for row in range(ROWS)]
+    first = _index(axis.before, ys[0])
+    blocks = _index(axis.after, ys[-1]) - first + 1
+    block_pitch = axis.block * crop.pitch
+    source = crop.source + axis.start * crop.pitch + first * block_pitch
+    ahead = (blocks - 1) * block_pitch  # to the rows that the next four will read
+    sides = (axis.before, axis.before_shares), (axis.after, axis.after_shares)
+    taps = [
+        [
+            (sums + (_index(block, y) - first) * (4 * CHUNK), _spread(shares, y, _LANES))
+            for block, shares in sides
+        ]
+        for y in ys
+    ]
 
-        def pixel(x: Value) -> Value:
-            at = pixels + columns.before(x) * spacing  # past the last block is scratch, whose share is zero
-            left, right = ((at + spacing * i).load(_PIXEL) * columns.share(x, i, 4) for i in range(2))
-            return left + right
+    def sum_blocks(start: Value, out: Value, kind: Any, lanes: int) -> None:
+        def row(address: Value) -> Value:
+            (address + ahead).prefetch()
+            return address.load(vector(BYTE, lanes)).cast("zext", vector(kind, lanes))
 
-        plain, mask = colours.compare("==", 0), keep.cast("trunc", WORD)
-        for swapped, order in enumerate(([0, 1, 2, 3], [2, 1, 0, 3])):
-            with (plain & swap.compare("==", swapped)).then(), columns.size.times() as x:
-                (out + (done + x) * channels).store(_rounded(pixel(x), order) & mask)
-        with colours.compare("!=", 0).then():
-            *matrix, offset = ((colours + 16 * row).load(_PIXEL) for row in range(5))
-            with columns.size.times() as x:
-                sample, at = pixel(x), totals + (done + x) * 16
-                total = at.load(_PIXEL) + offset
-                for lane, colour in enumerate(matrix):
-                    total += sample.pick([lane] * 4) * colour
-                at.store(total)
-                (out + (done + x) * channels).store(_rounded(total.at_least(0).at_most(255), [0, 1, 2, 3]))
+        with blocks.times() as block:
+            (total,) = axis.block.sums(vector(kind, lanes), [start + block * block_pitch], crop.pitch, row)
+            (out + block * (4 * CHUNK)).store(total.cast("uitofp", vector(FLOAT, lanes)))
+
+    with crop.length.times(CHUNK) as chunk:
+        at = chunk.at_most(crop.length - CHUNK)  # the last chunk overlaps the one before
+        with axis.block.compare("<=", _SHORT_ROWS).then():
+            sum_blocks(source + at, sums, SHORT, CHUNK)
+        with axis.block.compare(">", _SHORT_ROWS).then(), at.constant(CHUNK).times(_LANES) as part:
+            sum_blocks(source + at + part, sums + part * 4, WORD, _LANES)
+        with at.constant(CHUNK).times(_LANES) as part:
+            rows = []
+            for row_taps in taps:
+                above, below = ((block + part * 4).load(_FLOATS) * share for block, share in row_taps)
+                rows.append(above + below)
+            for i, samples in enumerate(_interleaved(rows)):
+                (scratch.line + (at + part) * SAMPLE_BYTES + i * PIXEL_BYTES).store(samples)
+
+
+def _resize_across(job: Job, scratch: Scratch, crop: Crop, lanes: int) -> None:
+    """`scratch.line` to `scratch.pixels`, for pixels of so many floats."""
+    axis = _read(Axis, crop.columns)
+    pixel = vector(FLOAT, lanes)
+    spacing = crop.step * SAMPLE_BYTES
+    line = scratch.line + crop.skip * SAMPLE_BYTES + axis.start * spacing
+    summed = axis.block.compare(">", 1)
+    with summed.then(), axis.blocks.times(4) as first:
+        four = [
+            (first + i).at_most(axis.blocks - 1) for i in range(4)
+        ]  # so that no addition waits for the last
+        starts = [line + block * (axis.block * spacing) for block in four]
+        totals = axis.block.sums(pixel, starts, spacing, lambda address: address.load(pixel))
+        for i, total in enumerate(totals):
+            (scratch.blocks + (first + i) * (4 * lanes)).store(total)
+    blocks = line.unless(summed, scratch.blocks)
+    spacing = spacing.unless(summed, 4 * lanes)
+    with job.width.times() as x:
+        left = (blocks + _index(axis.before, x) * spacing).load(pixel) * _spread(axis.before_shares, x, lanes)
+        right = (blocks + _index(axis.after, x) * spacing).load(pixel) * _spread(axis.after_shares, x, lanes)
+        (scratch.pixels + x * PIXEL_BYTES).store(left + right)
+
+
+def _add_colours(job: Job, scratch: Scratch, crop: Crop, is_first: Value) -> None:
+    """Add `scratch.pixels @ colours` to `scratch.totals`, which the first plane starts at its offset."""
+
+    def colour(row: Value) -> Value:
+        return (crop.colours + row * 16).load(vector(FLOAT, 4)).pick([lane // ROWS for lane in range(_LANES)])
+
+    offset = colour(is_first.constant(OFFSET_ROW))
+    with is_first.then(), job.width.times() as x:
+        (scratch.totals + x * PIXEL_BYTES).store(offset)
+    with crop.channels.times() as channel:
+        weights = colour(channel)
+        with job.width.times() as x:
+            sample = (scratch.pixels + x * PIXEL_BYTES + channel * SAMPLE_BYTES).load(vector(FLOAT, ROWS))
+            total = scratch.totals + x * PIXEL_BYTES
+            total.store(total.load(_FLOATS) + sample.pick([*range(ROWS)] * 4) * weights)
+
+
+def _write_rows(job: Job, scratch: Scratch, pixels: Value, first_row: Value, count: Value) -> None:
+    """Round `pixels` to `count` rows of bytes, four pixels at a time, through `scratch.blocks`."""
+    with job.width.times(4) as x:
+        words = []
+        for i in range(4):
+            value = (pixels + (x + i) * PIXEL_BYTES).load(_FLOATS).at_least(0).at_most(255)
+            # Adding 2 ** 23 leaves a float's nearest integer, with ties to even, in its lowest byte.
+            words.append(((value + 2.0**23).cast("bitcast", vector(WORD, _LANES)) & 255) << 8 * i)
+        by_row = [channel * ROWS + row for row in range(ROWS) for channel in range(4)]
+        (scratch.blocks + x * 16).store((words[0] | words[1] | words[2] | words[3]).pick(by_row))
+    for number, order in enumerate(ORDERS):
+        by_pixel = [16 if channel == ZERO else 4 * channel + i for i in range(4) for channel in order]
+        by_pixel += [16] * (16 - len(by_pixel))
+        with job.order.compare("==", number).then(), count.times() as row:
+            out = job.out + (first_row + row) * job.width * len(order)
+            with job.width.times(4) as x:
+                four = (scratch.blocks + x * 16 + row * 16).load(vector(BYTE, 16))
+                (out + x * len(order)).store(four.pick(by_pixel))
+
+
+def resample(address: Value) -> None:
+    """Do the `Job` at this address."""
+    sums = address.reserve(_SPAN * 4 * CHUNK)
+    job = _read(Job, address)
+    scratch = Scratch.at(job.scratch, job.width)
+    crops = address + FIELD_BYTES * len(Job._fields)
+    coloured = _read(Crop, crops).colours.compare("!=", 0)
+    with job.count.times() as frame, job.height.times(ROWS) as top:
+        with job.planes.times() as plane:
+            crop = _read(Crop, crops + (plane * job.count + frame) * (FIELD_BYTES * len(Crop._fields)))
+            _resize_down(job, scratch, crop, top, sums)
+            for relation, channels, lanes in (("==", 1, ROWS), ("==", 2, 2 * ROWS), (">", 2, 4 * ROWS)):
+                with crop.channels.compare(relation, channels).then():
+                    _resize_across(job, scratch, crop, lanes)
+            with coloured.then():
+                _add_colours(job, scratch, crop, plane.compare("==", 0))
+        pixels = scratch.pixels.unless(coloured, scratch.totals)
+        _write_rows(job, scratch, pixels, frame * job.height + top, (job.height - top).at_most(ROWS))
 
 
 def widen(source: Value, count: Value, out: Value) -> None:

@@ -5,10 +5,10 @@ from functools import cached_property, lru_cache
 from typing import Literal, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..errors import InputError
-from .resize import colour_table
+from .resize import Box as Box
+from .resize import Matrix, colour_table
 
 # fmt: off
 Layout = Literal[
@@ -21,9 +21,6 @@ Layout = Literal[
 ]
 # fmt: on
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
-Box = tuple[slice, slice]
-"""Rows and columns."""
-Matrix = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +35,6 @@ class Plane:
     step: tuple[int, int]
     colours: Matrix
 
-    def within(self, box: Box) -> Box:
-        """The samples of a box of pixels."""
-        (rows, columns), (down, across) = box, self.step
-        return (
-            slice(rows.start // down, rows.stop // down),
-            slice(columns.start // across, columns.stop // across),
-        )
-
 
 @dataclass(frozen=True, eq=False)
 class Picture:
@@ -59,8 +48,7 @@ class Picture:
 
     @cached_property
     def tables(self) -> list[Matrix]:
-        """Each plane's `colour_table`. The first carries the offset."""
-        return [colour_table(plane.colours, self.offset * (i == 0)) for i, plane in enumerate(self.planes)]
+        return [colour_table(plane.colours, self.offset) for plane in self.planes]
 
 
 def is_yuv(layout: Layout) -> bool:
@@ -77,7 +65,8 @@ def yuv_to_rgb(layout: Layout) -> tuple[Matrix, Matrix]:
     # The shares of red and blue in luma, from ITU-R BT.709 and BT.601.
     red, blue = (0.2126, 0.0722) if "-709" in layout else (0.299, 0.114)
     green = 1 - red - blue
-    u, v = 2 * (1 - blue), 2 * (1 - red)
+    u = 2 * (1 - blue)
+    v = 2 * (1 - red)
     matrix = np.array([[1, 1, 1], [0, -u * blue / green, u], [v, -v * red / green, 0]])
     black, luma, chroma = (0, 255, 255) if layout.endswith("-full") else (16, 219, 224)
     matrix *= 255 / np.array([[luma], [chroma], [chroma]])
@@ -98,7 +87,8 @@ def describe(layout: Layout, shape: tuple[int, ...]) -> Picture:
     """The picture in a uint8 array of this `shape`. A fourth byte of an RGB pixel is padding."""
     if not is_yuv(layout):
         return _rgb(layout, shape)
-    family, (matrix, offset) = layout[:4], yuv_to_rgb(layout)
+    family = layout[:4]
+    matrix, offset = yuv_to_rgb(layout)
     rows = dict(zip("yuv", matrix, strict=True))
 
     def plane(start: int, step: tuple[int, int], samples: str) -> Plane:
@@ -108,12 +98,14 @@ def describe(layout: Layout, shape: tuple[int, ...]) -> Picture:
     if family in ("yuyv", "uyvy"):
         if shape[2:] not in ((), (1,), (2,)) or len(shape) < 2 or shape[1] * (*shape, 1)[2] % 4:
             raise InputError(f"a {family} frame is [H, W, 2] or [H, W * 2] with W even, not {list(shape)}")
-        height, width = shape[0], shape[1] * (*shape, 1)[2] // 2
+        height = shape[0]
+        width = shape[1] * (*shape, 1)[2] // 2
         luma, chroma = ("y-", "-u-v") if family == "yuyv" else ("-y", "u-v-")
         return Picture(height, width, (plane(0, (1, 1), luma), plane(0, (1, 2), chroma)), offset, (1, 2))
     if shape[2:] not in ((), (1,)) or len(shape) < 2 or shape[0] % 3 or shape[1] % 2:
         raise InputError(f"an {family.upper()} frame is [H * 3 / 2, W] with H and W even, not {list(shape)}")
-    height, width = shape[0] // 3 * 2, shape[1]
+    height = shape[0] // 3 * 2
+    width = shape[1]
     area = height * width
     if family == "i420":
         chromas = plane(area, (2, 2), "u"), plane(area + area // 4, (2, 2), "v")

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,8 +10,12 @@ from ..bundle.manifest import Preprocessing
 from ..errors import InputError
 from .frames import Mask, Pixels, Region, fit_box, fit_mask, mark_missing
 from .images import ImageLike, check_layout, read_image, read_mask
+from .jobs import ZERO
 from .layouts import Box, Layout, Picture, describe, is_yuv
-from .resize import blend, resize_rgb
+from .resize import Samples, resample
+
+_AT_ONCE = 4
+"""How many regions are resized in one step, while an engine may be running the last ones."""
 
 
 def missing_pixels(rules: Preprocessing, masks: list[Mask], shape: tuple[int, ...], box: Box) -> Mask | None:
@@ -36,20 +39,60 @@ def _read(image: ImageLike, layout: Layout, least: int | None) -> tuple[Pixels, 
     return image, describe(layout, image.shape), None
 
 
-def _resized(
-    buffer: Pixels, picture: Picture, layout: Layout, box: Box, shape: tuple[int, int, int]
-) -> Pixels:
+def _planes(buffer: Pixels, picture: Picture, layout: Layout) -> tuple[list[Samples], tuple[int, ...]]:
+    """Views of a buffer's planes, and where red, green and blue are in their sum."""
     if len(picture.planes) == 1 and picture.planes[0].shape[2] > 1:
-        return resize_rgb(buffer[box], shape, layout.startswith("bgr"))
+        bgr = layout.startswith("bgr")
+        if buffer.strides[2] == -1:  # `frame[..., ::-1]`, the usual way to turn OpenCV's frames into RGB
+            buffer = buffer[..., 2::-1]
+            bgr = not bgr
+        return [Samples(buffer)], (2, 1, 0) if bgr else (0, 1, 2)
+    if layout.startswith("i420") and not buffer.flags.c_contiguous:
+        raise InputError(
+            "an I420 frame must be contiguous, since each row of its buffer holds two of chroma: "
+            "give the whole padded buffer, with region=(0, 0, width, height)"
+        )
     # Planes are resized first, so that only the small picture's colours are converted.
-    planes, row = [], buffer.size // len(buffer)
+    planes = []
+    row = buffer.size // len(buffer)
     for plane, table in zip(picture.planes, picture.tables, strict=True):
-        if math.prod(plane.shape[1:]) == row:  # whole rows, which a camera may have padded
-            samples = buffer[plane.start // row :][: plane.shape[0]]
+        rows, columns, channels = plane.shape
+        if columns * channels == row:  # whole rows, which a camera may have padded
+            values = buffer[plane.start // row : plane.start // row + rows]
         else:
-            samples = buffer.reshape(-1)[plane.start :][: math.prod(plane.shape)]
-        planes.append((samples.reshape(plane.shape)[plane.within(box)], table))
-    return blend(planes, shape)
+            values = buffer.reshape(-1)[plane.start : plane.start + math.prod(plane.shape)]
+        planes.append(Samples(values.reshape(plane.shape), plane.step, table))
+    return planes, (0, 1, 2)
+
+
+@dataclass(slots=True)
+class Regions:
+    """Checked boxes in one decoded picture, whose upright `size` is (height, width). Iterating gives their frames."""
+
+    rules: Preprocessing
+    size: tuple[int, int]
+    boxes: list[Box]
+    planes: list[Samples]
+    order: tuple[int, ...]
+    masks: list[Mask]
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __iter__(self) -> Iterator[Pixels]:
+        for start in range(0, len(self.boxes), _AT_ONCE):
+            yield from self.frames(start, start + _AT_ONCE)
+
+    def frames(self, start: int, stop: int) -> Pixels:
+        """New frames for these boxes, in one array."""
+        boxes = self.boxes[start:stop]
+        frames = resample(self.planes, boxes, (self.rules.height, self.rules.width), self.order)
+        if self.masks:
+            for frame, box in zip(frames, boxes, strict=True):
+                missing = missing_pixels(self.rules, self.masks, self.size, box)
+                if missing is not None:
+                    mark_missing(frame, missing)
+        return frames
 
 
 def prepare_regions(
@@ -58,31 +101,20 @@ def prepare_regions(
     regions: Sequence[Region | None],
     mask: ImageLike | None = None,
     layout: Layout = "rgb",
-) -> Iterator[Pixels]:
-    """A new frame for each of `regions`, from one decoding. All are checked before the first is made."""
-    shape = rules.shape
+) -> Regions:
+    """Decode `image` once, and check each of `regions`. A reduced JPEG's `size` is the reduced one."""
     # A reduced JPEG has the same edges only if all of it, or its centred square, is read.
     whole = mask is None and len(regions) == 1 and regions[0] is None
-    reducible = whole and (rules.fit == "stretch" or shape[0] == shape[1])
-    buffer, picture, transparent = _read(image, layout, max(shape[:2]) if reducible else None)
+    reducible = whole and (rules.fit == "stretch" or rules.height == rules.width)
+    buffer, picture, transparent = _read(image, layout, max(rules.height, rules.width) if reducible else None)
     masks = [] if mask is None else [read_mask(mask)]
-    masks += [] if transparent is None else [transparent]
-    size = picture.height, picture.width
-    for box in [fit_box(rules, *size, region, picture.step) for region in regions]:
-        frame = _resized(buffer, picture, layout, box, shape)
-        if masks and (missing := missing_pixels(rules, masks, size, box)) is not None:
-            mark_missing(frame, missing)
-        yield frame
-
-
-@lru_cache(maxsize=64)
-def _camera_box(
-    height: int, width: int, fit: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
-) -> Box | None:
-    """The crop of a colour array. Remembering it and its checks halves the Python around a small frame."""
-    check_layout(shape, dtype)
-    rules = Preprocessing(width=width, height=height, mask=False, fit=fit)
-    return fit_box(rules, shape[0], shape[1]) if shape[2:] in ((3,), (4,)) else None
+    if transparent is not None:
+        masks.append(transparent)
+    boxes = [fit_box(rules, picture.height, picture.width, region, picture.step) for region in regions]
+    planes, order = _planes(buffer, picture, layout)
+    if rules.mask:
+        order += (ZERO,)
+    return Regions(rules, (picture.height, picture.width), boxes, planes, order, masks)
 
 
 def prepare(
@@ -93,9 +125,4 @@ def prepare(
     region: Region | None = None,
 ) -> Pixels:
     """A new uint8 frame of `rules.shape`."""
-    if mask is None and region is None and layout in ("rgb", "bgr") and type(image) is np.ndarray:
-        box = _camera_box(rules.height, rules.width, rules.fit, image.shape, image.dtype)
-        if box is not None:
-            return resize_rgb(image[box], rules.shape, layout == "bgr")
-    (frame,) = prepare_regions(rules, image, (region,), mask, layout)
-    return frame
+    return prepare_regions(rules, image, (region,), mask, layout).frames(0, 1)[0]

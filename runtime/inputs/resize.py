@@ -10,17 +10,20 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .jobs import CHUNK, OFFSET_ROW, ORDERS, OVERRUN, Axis, Crop, Job, scratch_bytes
+
 Pixels = NDArray[np.uint8]
 Size = int | tuple[int, int]
 """(height, width), or the side of a square."""
-
-CHUNK = 64
-"""How many bytes of a row the kernel reads at once."""
+Box = tuple[slice, slice]
+"""Rows and columns."""
+Matrix = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,14 @@ class Taps:
     shares: NDArray[np.float32]
 
     @cached_property
-    def table(self) -> bytes:
-        """As the kernel reads it."""
-        head = np.array([len(self.before), self.block, self.blocks, self.start], np.int64)
-        return head.tobytes() + np.stack([self.before, *self.shares.view(np.int32)], 1).tobytes()
+    def _record(self) -> NDArray[np.int64]:
+        arrays = self.before, self.after, *self.shares
+        return np.array(Axis(self.block, self.start, self.blocks, *map(_address, arrays)), np.int64)
+
+    @cached_property
+    def address(self) -> int:
+        """Of these taps as the kernel reads them. It is valid for as long as they live."""
+        return _address(self._record)
 
 
 @lru_cache(maxsize=2048)  # a detector's boxes come in many sizes
@@ -59,107 +66,141 @@ def taps(length: int, size: int) -> Taps:
 
 def weights(length: int, size: int) -> NDArray[np.float32]:
     """[size, length]: one axis as a matrix."""
-    axis, matrix = taps(length, size), np.zeros((size, length), np.float32)
+    axis = taps(length, size)
+    matrix = np.zeros((size, length), np.float32)
     for blocks, shares in zip((axis.before, axis.after), axis.shares, strict=True):
         pixels = axis.start + axis.block * blocks[:, None] + np.arange(axis.block)
         matrix[np.arange(size)[:, None], pixels] += shares[:, None]
     return matrix
 
 
+class Kernels(NamedTuple):
+    resample: Callable[[bytes], None]
+    widen: Callable[[int, int, int], None]
+
+
 @cache
-def compiled() -> list[Callable[..., None]]:
-    """The kernels. Compiling takes some tens of milliseconds, which `load` spends so that no frame does."""
+def compiled() -> Kernels:
+    """Compiling takes some tens of milliseconds, which `load` spends so that no frame does."""
     from . import jit, kernels
 
-    return jit.compile_kernels(kernels.resample, kernels.widen)
+    return Kernels(*jit.compile_kernels(kernels.resample, kernels.widen))
 
 
-def _address(own: NDArray[Any] | bytearray) -> int:
+def _address(own: NDArray[Any]) -> int:
     """Three times as quick as `own.ctypes.data`, for a writable and contiguous array."""
     return ctypes.addressof(ctypes.c_char.from_buffer(own))  # pyright: ignore[reportArgumentType]
 
 
-def _blank(shape: tuple[int, ...], spare: int = 3) -> Pixels:
-    """The kernel writes each pixel as four bytes, so the last one needs room."""
-    return np.ndarray(shape, np.uint8, np.empty(shape[0] * shape[1] * shape[2] + spare, np.uint8))
+class Samples(NamedTuple):
+    """A plane of a picture, uint8 [rows, columns, up to 4]. A sample covers `step` (down, across) pixels.
+
+    `colours` is a `colour_table`. Without one, the plane is the whole picture, and keeps its channels.
+    """
+
+    values: Pixels
+    step: tuple[int, int] = (1, 1)
+    colours: Matrix | None = None
 
 
-@lru_cache(maxsize=64)
-def _job(
-    shape: tuple[int, ...], pitch: int, step: int, out: tuple[int, ...], keep: int, swap: bool
-) -> tuple[bytes, int]:
-    """What the kernel needs besides addresses, and the bytes of its scratch. A camera repeats one job."""
-    height, width, channels = shape
-    if not (channels <= 4 and all(shape) and all(out)):
-        raise ValueError(f"cannot resize {shape} to {out}")
-    length = max((width - 1) * step + channels, CHUNK)
-    line = 4 * CHUNK * (length // CHUNK + 2)
-    numbers = struct.pack("7q", pitch, step, length, line, out[2], keep, swap)
-    return numbers + taps(height, out[0]).table + taps(width, out[1]).table, 80 + 4 * line
+def colour_table(colours: Matrix, offset: Matrix | float = 0) -> Matrix:
+    """`sample @ colours + offset`, as the kernel reads it. Of a picture's planes, only the first adds its offset."""
+    table = np.zeros((OFFSET_ROW + 1, 4), np.float32)
+    table[: len(colours), : colours.shape[1]] = colours
+    table[OFFSET_ROW, : colours.shape[1]] = offset
+    return table
 
 
-def _run(
-    pixels: Pixels, out: Pixels, keep: int, swap: bool, colours: bytes | None = None, totals: int = 0
-) -> None:
-    shape, (pitch, step, channel_step) = pixels.shape, pixels.strides
-    if pixels.dtype.type is not np.uint8:
-        raise ValueError(f"cannot resize {pixels.dtype} pixels")
-    if not shape[2] <= step <= 4 or (shape[2] > 1 and channel_step != 1) or (shape[1] - 1) * step < CHUNK:
-        # A short row is read on into the next ones, so the last needs room.
-        compact = _blank(shape, spare=CHUNK)
-        compact[...] = pixels
-        pixels, pitch, step = compact, shape[1] * shape[2], shape[2]
-    job, size = _job(shape, pitch, step, out.shape, keep, swap)
-    scratch = bytearray(size)
-    compiled()[0](job, pixels.ctypes.data, _address(scratch), _address(out), colours, totals)
+def _is_readable(values: Pixels) -> bool:
+    """Whether the kernel can read them where they lie."""
+    _, width, channels = values.shape
+    _, step, channel_step = values.strides
+    return channels <= step <= 4 and (channels == 1 or channel_step == 1) and (width - 1) * step >= CHUNK
 
 
-def _pair(size: Size) -> tuple[int, int]:
-    return size if isinstance(size, tuple) else (size, size)
+def _copied(plane: Samples, box: Box) -> Samples:
+    """A box of a plane, at the left of a new one that the kernel can read."""
+    rows, columns = box
+    down, across = plane.step
+    part = plane.values[
+        rows.start // down : rows.stop // down, columns.start // across : columns.stop // across
+    ]
+    height, width, channels = part.shape
+    values = np.zeros((height, max(width, CHUNK + 1), channels), np.uint8)
+    values[:, :width] = part
+    return plane._replace(values=values)
+
+
+def _crops(plane: Samples, boxes: Sequence[Box], size: tuple[int, int], alive: list[Taps]) -> list[Crop]:
+    """They point to taps, which `alive` holds, since another thread may push them out of their cache."""
+    values = plane.values
+    height, width, channels = values.shape
+    pitch, step, _ = values.strides
+    down, across = plane.step
+    source = values.ctypes.data
+    row_length = (width - 1) * step + channels
+    colours = 0 if plane.colours is None else _address(plane.colours)
+    crops = []
+    for rows, columns in boxes:
+        top, bottom = rows.start // down, rows.stop // down
+        left, right = columns.start // across, columns.stop // across
+        if not (0 <= top < bottom <= height and 0 <= left < right <= width):
+            raise ValueError(
+                f"cannot resize rows {top}:{bottom} and columns {left}:{right} of {values.shape}"
+            )
+        vertical = taps(bottom - top, size[0])
+        horizontal = taps(right - left, size[1])
+        alive += vertical, horizontal
+        length = max((right - left - 1) * step + channels, CHUNK)
+        skip = max(
+            left * step + length - row_length, 0
+        )  # a narrow box at the right edge is read from further left
+        start = source + top * pitch + left * step - skip
+        crops.append(
+            Crop(start, pitch, length, skip, step, channels, vertical.address, horizontal.address, colours)
+        )
+    return crops
+
+
+def resample(
+    planes: Sequence[Samples], boxes: Sequence[Box], size: tuple[int, int], order: tuple[int, ...]
+) -> Pixels:
+    """New frames [boxes, *size, channels], each the sum of a box's resized planes. `order` is one of `ORDERS`."""
+    height, width = size
+    for plane in planes:
+        values = plane.values
+        if values.dtype.type is not np.uint8 or values.shape[2] > 4 or not (boxes and height and width):
+            raise ValueError(f"cannot resize {len(boxes)} boxes of {values.dtype} {values.shape} to {size}")
+        if not _is_readable(values):
+            frames = []
+            for box in boxes:
+                moved = slice(0, box[0].stop - box[0].start), slice(0, box[1].stop - box[1].start)
+                frames.append(resample([_copied(each, box) for each in planes], [moved], size, order))
+            return np.concatenate(frames)
+
+    alive: list[Taps] = []
+    crops = [crop for plane in planes for crop in _crops(plane, boxes, size, alive)]
+    out = np.empty(len(boxes) * height * width * len(order) + OVERRUN, np.uint8)
+    scratch = np.empty(scratch_bytes(width, max(crop.length for crop in crops)), np.uint8)
+    job = Job(len(boxes), len(planes), height, width, ORDERS.index(order), _address(out), _address(scratch))
+    compiled().resample(struct.pack(f"{len(job) + len(crops) * len(Crop._fields)}q", *job, *chain(*crops)))
+    return np.ndarray((len(boxes), height, width, len(order)), np.uint8, out)
 
 
 def resize(pixels: Pixels, size: Size) -> Pixels:
     """uint8 [H, W, C] to `size`, for up to four channels. A picture of that size is returned as it is."""
-    if pixels.shape[:2] == _pair(size):
+    size = size if isinstance(size, tuple) else (size, size)
+    height, width, channels = pixels.shape
+    if (height, width) == size:
         return pixels
-    out = _blank((*_pair(size), pixels.shape[2]))
-    _run(pixels, out, 0xFFFFFFFF, False)
-    return out
+    return resample([Samples(pixels)], [(slice(0, height), slice(0, width))], size, tuple(range(channels)))[0]
 
 
 def copy_rgb(pixels: Pixels, out: Pixels) -> Pixels:
     """Contiguous [..., 3] into contiguous [..., 3 or 4], which is returned. A fourth channel comes out zero."""
     if out.shape[-1] == 4 and pixels.size >= CHUNK:
-        compiled()[1](pixels.ctypes.data, pixels.size // 3, _address(out))
+        compiled().widen(pixels.ctypes.data, pixels.size // 3, _address(out))
     else:
-        out[..., :3], out[..., 3:] = pixels, 0
+        out[..., :3] = pixels
+        out[..., 3:] = 0
     return out
-
-
-def resize_rgb(pixels: Pixels, shape: tuple[int, int, int], bgr: bool) -> Pixels:
-    """[H, W, 3 or 4] -> a new RGB frame of `shape`. A fourth channel is ignored, and comes out zero."""
-    if pixels.shape == (*shape[:2], 3) and not bgr and pixels.flags.c_contiguous:
-        return pixels.copy() if shape[2] == 3 else copy_rgb(pixels, np.empty(shape, np.uint8))
-    if pixels.strides[2] == -1:  # `frame[..., ::-1]`, the usual way to turn OpenCV's frames into RGB
-        pixels, bgr = pixels[..., 2::-1], not bgr
-    out = _blank(shape)
-    _run(pixels, out, 0x00FFFFFF, bgr)
-    return out
-
-
-def blend(planes: Sequence[tuple[Pixels, NDArray[np.float32]]], shape: tuple[int, int, int]) -> Pixels:
-    """A new frame of `shape`: the sum of resized planes, each through its `colour_table`."""
-    out, totals = _blank(shape), np.zeros((*shape[:2], 4), np.float32)
-    for samples, colours in planes:
-        _run(samples, out, 0, False, colours.tobytes(), _address(totals))
-    return out
-
-
-def colour_table(
-    colours: NDArray[np.float32], offset: NDArray[np.float32] | float = 0
-) -> NDArray[np.float32]:
-    """`sample @ colours + offset`, as the kernel reads it."""
-    table = np.zeros((5, 4), np.float32)
-    table[: len(colours), : colours.shape[1]] = colours
-    table[4, : colours.shape[1]] = offset
-    return table

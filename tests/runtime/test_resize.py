@@ -101,8 +101,20 @@ def test_yuv_families_agree_with_opencv(family):
     for rules, region in ((SQUARE, (10, 20, 64, 64)), (STRETCH, (4, 2, 192, 96))):
         frame = prepare(rules, buffer, layout=family, region=region)
         assert np.abs(frame.astype(int) - prepare(rules, rgb, region=region)).max() <= 1
-        for same in (padded, buffer.reshape(len(buffer), -1)):
+        for same in (buffer if family == "i420" else padded, buffer.reshape(len(buffer), -1)):
             np.testing.assert_array_equal(prepare(rules, same, layout=family, region=region), frame)
+
+
+def test_a_padded_i420_buffer_is_read_whole_with_a_region():
+    y, u, v = (noise(40, 128, seed=seed) for seed in range(3))
+    padded = yuv_buffer("i420", y, u, v)
+    with pytest.raises(InputError, match=r"region=\(0, 0, width, height\)"):
+        prepare(STRETCH, padded[:, :100], layout="i420")
+    compact = yuv_buffer("i420", y[:, :100], u[:, :100], v[:, :100])
+    np.testing.assert_array_equal(
+        prepare(STRETCH, padded, layout="i420", region=(0, 0, 100, 40)),
+        prepare(STRETCH, compact, layout="i420"),
+    )
 
 
 # Red and green, from the equations of BT.601 and BT.709.
