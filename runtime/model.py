@@ -24,7 +24,7 @@ from .inputs.frames import Region, listed_regions
 from .inputs.images import ImageLike, read_mask
 from .inputs.layouts import Layout, buffer_shape
 from .inputs.prefetch import is_file, prefetch
-from .inputs.preprocess import prepare, prepare_regions
+from .inputs.preprocess import prepare_regions
 from .inputs.side import Inputs, SideInputs
 from .result import Result
 
@@ -93,10 +93,9 @@ class Model:
     def _prepared(
         self, layout: Layout, region: Region | None, image: Any, mask: ImageLike | None, inputs: Inputs | None
     ) -> Prepared:
-        if inputs is None and not self._side.count:
-            return prepare(self._rules, image, mask, layout, region), None
-        image, rows = self._side.read(inputs, image, layout, [region])
-        return prepare(self._rules, image, mask, layout, region), None if rows is None else rows[0]
+        crops = prepare_regions(self._rules, image, (region,), mask, layout)
+        rows = self._side.rows(inputs, (region,), crops.size)
+        return crops.frames(0, 1)[0], None if rows is None else rows[0]
 
     def predict(
         self,
@@ -116,7 +115,7 @@ class Model:
         the CUDA stream on which to read a GPU frame.
         """
         if self._for_gpu(image, layout, [region]):
-            _, rows = self._side.read(inputs, image, layout, [region])
+            rows = self._side.rows_for_gpu(inputs, [region], image, layout)
             return self._encoders.on_gpu(image, [region], mask, layout, stream, rows)[0]
         return self._encoders.one(*self._prepared(layout, region, image, mask, inputs))
 
@@ -136,14 +135,14 @@ class Model:
         boxes run in batches.
         """
         regions = listed_regions(boxes)
-        image, rows = self._side.read(inputs, image, layout, regions)
         if not regions:
+            self._side.check(inputs, whole_frame=False)
             return []
         if self._for_gpu(image, layout, regions):
+            rows = self._side.rows_for_gpu(inputs, regions, image, layout)
             return self._encoders.on_gpu(image, regions, mask, layout, stream, rows)
-        return self._encoders.many(
-            with_rows(prepare_regions(self._rules, image, regions, mask, layout), rows)
-        )
+        crops = prepare_regions(self._rules, image, regions, mask, layout)
+        return self._encoders.many(with_rows(crops, self._side.rows(inputs, regions, crops.size)))
 
     def predict_batch(
         self,
@@ -164,7 +163,7 @@ class Model:
         inert = all(map(is_inert, (images, masks, *given)))
         if inert and is_stack(self._rules, images) and masks is None and region is None and layout == "rgb":
             stack = np.asarray(images)
-            _, rows = self._side.read(inputs, None, layout, [None] * len(stack))
+            rows = self._side.rows(inputs, [None] * len(stack), stack.shape[1:3])
             return self._encoders.many(with_rows(unstacked(self._rules, stack), rows))
         items = self._side.beside(paired(images, masks, layout), inputs)
         results: list[Result] = []
@@ -181,7 +180,7 @@ class Model:
     ) -> list[Result]:
         if inert and self.engine.on_gpu:
             items = list(items)
-            rows: list[Any] = [self._side.read(own, pair[0], layout, [region])[1] for pair, own in items]
+            rows: list[Any] = [self._side.rows_for_gpu(own, [region], pair[0], layout) for pair, own in items]
             inputs = np.concatenate(rows) if self._side.count else None
             return self._encoders.many_on_gpu([pair for pair, _ in items], layout, region, inputs)
         results = [self.predict(*pair, layout=layout, region=region, inputs=own) for pair, own in items]

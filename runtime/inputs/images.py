@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,14 +33,6 @@ _UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-
-class Decoded(NamedTuple):
-    """sRGB pixels [H, W, 3], upright, and the fully transparent ones, which count as missing."""
-
-    pixels: Pixels
-    transparent: Mask | None
-
 
 Read = TypeVar("Read")
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
@@ -91,7 +83,7 @@ def _to_srgb(image: Image.Image) -> Image.Image:
     return converted
 
 
-def _pixels(image: Image.Image) -> Decoded:
+def _pixels(image: Image.Image) -> tuple[Pixels, Mask | None]:
     if image.mode == "F":
         raise InputError("its pixels are floats, whose range is ambiguous: save it with 8 or 16 bits")
     if image.mode.startswith("I"):
@@ -103,7 +95,7 @@ def _pixels(image: Image.Image) -> Decoded:
     if image.has_transparency_data:
         image = image.convert("RGBA")
         missing = np.asarray(image.getchannel("A")) == 0
-    return Decoded(np.asarray(_to_srgb(image)), missing if missing is not None and missing.any() else None)
+    return np.asarray(_to_srgb(image)), missing if missing is not None and missing.any() else None
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -159,17 +151,18 @@ def _read(source: ImageLike, convert: Callable[[Image.Image], Read]) -> Read:
         raise InputError(f"cannot read {name}: {cause}") from error
 
 
-def read_image(source: ImageLike | Decoded, size: int | None = None) -> Decoded:
-    """Given the `size` that it will be resized to, a large JPEG may come back smaller."""
-    if isinstance(source, Decoded):
-        return source
+def read_image(source: ImageLike, size: int | None = None) -> tuple[Pixels, Mask | None]:
+    """sRGB pixels [H, W, 3], upright, and the fully transparent ones, which count as missing.
+
+    Given the `size` that it will be resized to, a large JPEG may come back smaller.
+    """
     if isinstance(source, np.ndarray):
         check_layout(source.shape, source.dtype)
         if source.ndim == 2 or source.shape[2] == 1:
-            return Decoded(np.repeat(source.reshape(*source.shape[:2], 1), 3, axis=2), None)
-        return Decoded(source, None)
+            return np.repeat(source.reshape(*source.shape[:2], 1), 3, axis=2), None
+        return source, None
 
-    def convert(image: Image.Image) -> Decoded:
+    def convert(image: Image.Image) -> tuple[Pixels, Mask | None]:
         if size is not None and image is not source:  # the caller's own image keeps its size
             _reduce_jpeg(image, size)
         return _pixels(_upright(image))

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from ..bundle.manifest import Manifest
 from ..errors import InputError
-from .device_frames import describe_frame, is_on_device
+from .device_frames import describe_frame
 from .frames import Region, box_shares, fit_box
-from .images import check_layout, read_image
-from .layouts import Layout, describe, is_yuv
+from .layouts import Layout, describe
 
 Inputs = Mapping[str, float | Iterable[float]]
 """By name, one number for all the boxes or frames of a call, or one for each."""
@@ -56,20 +55,6 @@ def _column(name: str, value: Any, count: int) -> list[float]:
     return [_number(name, each) for each in (values.tolist() if hasattr(values, "tolist") else values)]
 
 
-def _measured(image: Any, layout: Layout) -> tuple[Any, int, int]:
-    """The image with its height and width. A file comes back decoded, so that it is read only once."""
-    if isinstance(image, np.ndarray):
-        shape = image.shape
-        check_layout(shape[:2] if is_yuv(layout) else shape, image.dtype)
-    elif is_on_device(image):
-        shape = describe_frame(image, layout, None).shape
-    else:
-        image = read_image(image)
-        return image, *image.pixels.shape[:2]
-    picture = describe(layout, shape)
-    return image, picture.height, picture.width
-
-
 class SideInputs:
     """What one bundle reads: `count` numbers, of which the caller gives those in `names`."""
 
@@ -107,23 +92,30 @@ class SideInputs:
         example = ", ".join(f"{name!r}: ..." for name in self.names)
         raise InputError(f"the side input {', '.join(missing)} is missing: give inputs={{{example}}}")
 
-    def read(
-        self, given: Inputs | None, image: Any, layout: Layout, regions: Sequence[Region | None]
-    ) -> tuple[Any, Rows | None]:
-        """The image to go on with, and the side inputs [n, S] of its regions, or None if S is 0."""
-        whole_frame = bool(regions) and regions[0] is None
-        given = self.check(given, whole_frame)
+    def rows(
+        self, given: Inputs | None, regions: Sequence[Region | None], size: tuple[int, int]
+    ) -> Rows | None:
+        """The side inputs [n, S] of checked regions in a picture of this height and width, or None if S is 0."""
+        if given is None and not self.count:
+            return None
+        given = self.check(given, whole_frame=bool(regions) and regions[0] is None)
         if not self.count:
-            return image, None
+            return None
         columns = [_column(name, given[name], len(regions)) for name in self.names]
-        if self._reads_boxes and regions:
-            height = width = 1
-            if not whole_frame:
-                image, height, width = _measured(image, layout)
-                for region in regions:
-                    fit_box(self._rules, height, width, region)  # refuses one that is no box of this frame
-            columns[:0] = zip(*(box_shares(region, height, width) for region in regions), strict=True)
-        return image, np.array(columns, np.float32).T
+        if self._reads_boxes:
+            columns[:0] = zip(*(box_shares(region, *size) for region in regions), strict=True)
+        return np.array(columns, np.float32).T
+
+    def rows_for_gpu(
+        self, given: Inputs | None, regions: Sequence[Region | None], image: Any, layout: Layout
+    ) -> Rows | None:
+        """The same for a frame that the GPU will crop, whose regions have not been checked yet."""
+        if not self._reads_boxes:
+            return self.rows(given, regions, (1, 1))
+        picture = describe(layout, describe_frame(image, layout, None).shape)
+        for region in regions:
+            fit_box(self._rules, picture.height, picture.width, region)
+        return self.rows(given, regions, (picture.height, picture.width))
 
     def beside(self, items: Iterable[Item], given: Inputs | None) -> Iterator[tuple[Item, Inputs | None]]:
         """Each item with its own values, which are read just after it, as a live source needs."""
