@@ -23,8 +23,8 @@ def _problems(model: onnx.ModelProto, for_tensorrt: bool) -> Iterator[str]:
     if not 8 <= model.ir_version <= 10:
         yield f"IR version {model.ir_version}, where older runtimes need 8 to 10"
     for opset in model.opset_import:
-        if opset.domain in ("", "ai.onnx") and opset.version not in (17, 18):
-            yield f"opset {opset.version}, where TensorRT 10.3 needs 17 or 18"
+        if opset.domain in ("", "ai.onnx") and not 17 <= opset.version <= 20:
+            yield f"opset {opset.version}, where TensorRT 10.3 needs 17 to 20"
     for node in model.graph.node:
         if node.domain not in ("", "ai.onnx") or not onnx.defs.has(node.op_type):
             yield f"the custom operator {node.op_type}"
@@ -41,10 +41,12 @@ def _problems(model: onnx.ModelProto, for_tensorrt: bool) -> Iterator[str]:
     types |= {name: tensor.data_type for name, tensor in weights.items()}
     if TensorProto.DOUBLE in types.values():
         yield "a float64 tensor"
-    inputs, outputs = ({value.name for value in values} for values in (graph.input, graph.output))
+    inputs = {value.name for value in graph.input}
+    outputs = {value.name for value in graph.output}
     constant = set(weights)
     for node in graph.node:
-        kind, attributes = node.op_type, {attribute.name: attribute for attribute in node.attribute}
+        kind = node.op_type
+        attributes = {attribute.name: attribute for attribute in node.attribute}
         if kind in _RANDOM:
             yield f"the random node {kind}"
         elif kind in _DATA_DEPENDENT:
