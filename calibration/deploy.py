@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 
-from ..data.labelled import bundle_ledger
+from ..data.ledger import Ledger
+from ..data.sources import Locations
 from ..runtime.backends.engines import Engine, matching
 from ..runtime.backends.gpu import ingest
 from ..runtime.bundle.folder import Bundle, Location, content_name
-from ..runtime.bundle.graphs import BATCHES, INPUT, Graph, Profile, Role
+from ..runtime.bundle.graphs import BATCHES, Graph, Profile, Role
 from ..runtime.bundle.manifest import Plan
 from ..runtime.drawing.painter import generator_engine
 from ..runtime.errors import BundleError, EngineError
@@ -30,12 +31,11 @@ def wanted_plans(bundle: Bundle, encoders: Sequence[Engine]) -> dict[str, list[P
         parts.extend(("generator", generator_engine(bundle, engine)) for engine in encoders)
     plans = {ingest.GRAPH.name: ingest.profiles(manifest.preprocessing)}
     for role, engine in parts:
-        shapes = [
-            Graph.of(manifest, role, engine.backend, engine.precision, batch).input_shape
-            for batch in (BATCHES if role == "encoder" else (1,))
-        ]
         if engine.file(role) in manifest.files:
-            plans[engine.file(role)] = [{INPUT: (shape, shape, shape)} for shape in shapes]
+            plans[engine.file(role)] = [
+                Graph.of(manifest, role, engine.backend, engine.precision, batch).profile
+                for batch in (BATCHES if role == "encoder" else (1,))
+            ]
     return plans
 
 
@@ -63,7 +63,8 @@ def _with_plans(bundle: Bundle, engines: Sequence[Engine], optional: bool) -> tu
 
     If they are `optional`, an encoder of low precision that this TensorRT cannot build is left out.
     """
-    wanted, kept = wanted_plans(bundle, engines), list(engines)
+    wanted = wanted_plans(bundle, engines)
+    kept = list(engines)
     spare = {engine.file("encoder"): engine for engine in engines if optional and engine != _EXACT}
     for graph, profiles in track(wanted.items(), "Building plans", len(wanted)):
         try:
@@ -81,7 +82,7 @@ def build(
     out: Location,
     *,
     precision: str = "auto",
-    data: Location | None = None,
+    data: Locations | None = None,
     n: int | None = None,
     seed: int = 0,
 ) -> Bundle:
@@ -100,7 +101,7 @@ def build(
     if not engines:
         raise BundleError(f"the bundle has no {precision} graph: export it again with that precision")
     engines[0].describe()
-    request = Request.of(opened.manifest, data, n, seed, {}, bundle_ledger(opened))
+    request = Request.of(opened.manifest, Ledger.of(opened), {}, data=data, n=n, seed=seed)
 
     def deploy(target: Bundle) -> Bundle:
         # The manifest on disk changes only once the plans are calibrated.

@@ -26,7 +26,7 @@ def sample(
 
 def calibrate(
     bundle: options.BundleName,
-    data: options.Data = None,
+    data: options.Folders = None,
     out: Annotated[
         Path | None, Option(metavar="BUNDLE", help="Write a copy here, instead of updating in place.")
     ] = None,
@@ -49,6 +49,7 @@ def calibrate(
     scaling: Annotated[str | None, options.choice("multiplicative or additive.")] = None,
     control: options.Control = None,
     per_corruption: options.PerCorruption = None,
+    as_recorded: options.AsRecorded = None,
     source: options.Source = None,
     without: options.Without = None,
     clip_frames: options.ClipFrames = None,
@@ -88,6 +89,7 @@ def calibrate(
             scaling=scaling,
             control=control,
             per_corruption=per_corruption,
+            as_recorded=as_recorded,
             source=source,
             k=k,
             groups=named,
@@ -101,7 +103,7 @@ def build(
     bundle: options.BundleName,
     out: Annotated[Path, Option(metavar="DEPLOYED", help="A folder to create, or the bundle itself.")],
     precision: options.Precision = "auto",
-    data: options.Data = None,
+    data: options.Folders = None,
     n: options.Rows = None,
     seed: options.Seed = 0,
 ) -> None:

@@ -19,9 +19,9 @@ def _training() -> Any:
 
 def train(
     source: Annotated[
-        str,
+        list[str],
         Argument(
-            metavar="SOURCE", help="A labelled folder, a TOML file, a run, or road, clevr, fast or faces."
+            metavar="SOURCE...", help="Labelled folders, a TOML file, a run, or road, clevr, fast or faces."
         ),
     ],
     out: Annotated[
@@ -30,6 +30,14 @@ def train(
     factors: Annotated[
         list[str] | None,
         Option("--factor", metavar="NAME", help="A column of truth.csv to learn. Repeatable."),
+    ] = None,
+    inputs: options.Inputs = None,
+    unlabelled: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="A folder or a video with no labels, to teach on. Repeatable."),
+    ] = None,
+    data: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="Where a run's labelled folder is now. Repeatable.")
     ] = None,
     units: options.Units = None,
     limits: options.Limits = None,
@@ -44,6 +52,9 @@ def train(
         out,
         settings or (),
         factors=factors or (),
+        inputs=inputs or (),
+        unlabelled=unlabelled,
+        data=data,
         units=options.by_name(units),
         limits=options.limits_by_name(limits),
         clip_frames=clip_frames,
@@ -69,7 +80,7 @@ def export(
     photos: Annotated[
         Path | None, Option(metavar="DIR", help="Unlabelled real pictures to invert, and calibrate on.")
     ] = None,
-    data: options.Data = None,
+    data: options.Folders = None,
     n: options.Rows = None,
     seed: options.Seed = 0,
     alpha: options.Alpha = None,
@@ -77,6 +88,7 @@ def export(
     sides: options.Sides = None,
     control: options.Control = None,
     per_corruption: options.PerCorruption = None,
+    as_recorded: options.AsRecorded = None,
     source: options.Source = None,
     clip_frames: options.ClipFrames = None,
 ) -> None:
@@ -89,6 +101,7 @@ def export(
         delta=delta,
         control=control,
         per_corruption=per_corruption,
+        as_recorded=as_recorded,
         source=source,
     )
     chosen = [name.lower() for name in precisions or writer.PRECISIONS]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..runtime.bundle.folder import Bundle
+    from ..runtime.bundle.manifest import Manifest
 
 
 def plain(text: object) -> str:
@@ -39,34 +40,43 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
     print()
 
 
+def _print_widths(manifest: "Manifest") -> None:
+    """The yardstick, for the engine that `load` would try first."""
+    from ..calibration.yardstick import mix_remarks, no_better_remarks
+    from ..runtime.backends.engines import ENGINES
+    from ..runtime.loading import too_wide
+
+    engines = sorted(ENGINES, key=lambda engine: too_wide(manifest, engine))
+    entry = next(filter(None, (engine.calibration(manifest) for engine in engines)), None)
+    if entry is None or (widths := entry.widths) is None:
+        return
+    rows = [
+        (factor.name, factor.unit, f"{own:.3g}", f"{blind:.3g}")
+        for factor, own, blind in zip(manifest.reported, widths.served, widths.blind, strict=True)
+    ]
+    print_table(("on the calibration rows", "unit", "mean width", "ignoring the picture"), rows, left=2)
+    for remark in (
+        *no_better_remarks(manifest.names, widths.served, widths.blind),
+        *mix_remarks(manifest, widths),
+    ):
+        print(plain(remark))
+
+
 def print_calibrations(bundle: "Bundle") -> None:
     from ..runtime.backends.engines import Engine
     from ..runtime.loading import too_wide
 
-    print(f"{bundle.manifest.promise}\n")
+    manifest = bundle.manifest
+    print(f"{manifest.promise}\n")
     rows = []
-    for entry in bundle.manifest.calibrations:
+    for entry in manifest.calibrations:
         engine = Engine(entry.backend, entry.precision)
+        name = f"{engine}, batch {entry.batch}" if entry.batch > 1 else str(engine)
+        if too_wide(manifest, engine):
+            name += " (too wide for auto)"
         lams = entry.lam if isinstance(entry.lam, tuple) else (entry.lam,)
         lam = f"{min(lams):.3g} to {max(lams):.3g}" if len(lams) > 1 else f"{max(lams):.4g}"
-        note = " (too wide for auto)" * too_wide(bundle.manifest, engine)
-        rows.append(
-            (
-                f"{engine}{f', batch {entry.batch}' * (entry.batch > 1)}{note}",
-                entry.version,
-                entry.n,
-                lam,
-                f"{entry.relative_width:.3f}",
-            )
-        )
-    print_table(
-        (
-            "engine",
-            "calibrated with",
-            "clips" if bundle.manifest.promise.unit == "clip" else "rows",
-            "lambda",
-            "width / fp32",
-        ),
-        rows,
-        left=2,
-    )
+        rows.append((name, entry.version, entry.n, lam, f"{entry.relative_width:.3f}"))
+    counted = {"frame": "rows", "clip": "clips", "recording": "recordings"}[manifest.promise.unit]
+    print_table(("engine", "calibrated with", counted, "lambda", "width / fp32"), rows, left=2)
+    _print_widths(manifest)

@@ -19,9 +19,10 @@ def _numbers(text: str) -> list[float]:
 def wrap(
     model: Annotated[Path, Argument(metavar="MODEL.onnx", help="An image regressor.")],
     data: Annotated[
-        Path,
+        list[Path],
         Option(
-            metavar="DIR", help="A labelled folder. Rows that the model learnt from must be `split` train."
+            metavar="DIR",
+            help="A labelled folder. Rows that the model learnt from must be `split` train. Repeatable.",
         ),
     ],
     factors: Annotated[
@@ -61,6 +62,10 @@ def wrap(
     sides: options.Sides = None,
     control: options.Control = None,
     without: options.Without = None,
+    as_recorded: options.AsRecorded = None,
+    unseen: Annotated[
+        bool, Option("--unseen", help="The model trained on none of the folder's rows.")
+    ] = False,
     clip_frames: options.ClipFrames = None,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
@@ -88,7 +93,12 @@ def wrap(
         precision=precision,
         seed=seed,
         **options.levels(alpha, sides),
-        **options.given(delta=delta, control=control, without=without, clip_frames=clip_frames),
+        delta=delta,
+        control=control,
+        without=without,
+        as_recorded=as_recorded,
+        unseen=unseen,
+        clip_frames=clip_frames,
     )
     rows = [(name, unit, f"{own:.3g}", f"{constant:.3g}") for name, unit, own, constant in wrapped.errors]
     print_table(("factor", "unit", "mean error", "of a constant guess"), rows, left=2)

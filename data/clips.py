@@ -1,86 +1,154 @@
 """Which pictures depend on each other. A clip counts once in every statistic, and is never divided."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from functools import cache
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
-from ..runtime.bundle.manifest import Preprocessing
-from ..runtime.errors import InputError
-from ..runtime.inputs.preprocess import prepare
-from .table import Table
+from .dataset import Role, Row
+from .frames import Shown
+from .table import Table, plain_name
 
-_PAIRS, _LEAST_FILES = 32, 16
-_ALIKE = 0.5
-"""Neighbours that differ by less than this share of what strangers do are frames of a video."""
+CLIP_SECONDS = 2
+"""The length of a video's clips, unless one is given."""
 
-_THUMBNAIL = Preprocessing(width=32, height=32, mask=True, fit="stretch")
+_MOST_CLIPS = 4
+"""A picture in more clips than this is a filler, such as a black frame, and says nothing of their scenes."""
+
+log = logging.getLogger(__name__)
 
 
-def clip_names(
-    table: Table, files: Sequence[Path], splits: Sequence[object], clip_frames: int | None
-) -> list[str]:
-    """Each row's clip: its sequence, a cut of that, or else its file, whose boxes go together."""
-    if clip_frames is not None and clip_frames < 1:
-        raise InputError("--clip-frames must be 1 or more")
-    sequences = [" ".join(cell.casefold().split()) for cell in table.text("sequence")]
-    counts = Counter(sequences)
-    for row, (before, cell) in enumerate(zip(sequences, sequences[1:], strict=False), 1):
+def video_clip_frames(rate: float) -> int:
+    return max(round(CLIP_SECONDS * rate), 1)
+
+
+def _names(table: Table, column: str) -> list[str]:
+    cells = list(map(plain_name, table.text(column)))
+    counts = Counter(cells)
+    for row, (before, cell) in enumerate(zip(cells, cells[1:], strict=False), 1):
         if before and not cell and counts[before] == 1:
             raise table.problem(
-                row, "sequence is empty under a filled cell, as merged cells are saved: fill it on every row"
+                row, f"{column} is empty under a filled cell, as merged cells are saved: fill it on every row"
             )
-    places: Counter[object] = Counter()
-    clips: dict[Path, tuple[str, str]] = {}
-    for row, (file, sequence, split) in enumerate(zip(files, sequences, splits, strict=True)):
-        if file not in clips:
-            clip = f"sequence {sequence}" if sequence else f"file {len(clips)}"
-            if clip_frames:
-                clip = f"cut {places[sequence, split] // clip_frames} of {split} {sequence}"
-                places[sequence, split] += 1
-            clips[file] = sequence, clip
-        elif clips[file][0] != sequence:
-            raise table.problem(row, f"{file.name} is in two sequences: give all of its boxes the same one")
-    return [clips[file][1] for file in files]
+    return cells
 
 
-def by_number(file: Path) -> list[str | int]:
-    """A sort key that puts frame9 before frame10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,18})", str(file)))]
+def table_clips(
+    table: Table, place: str, shown: Sequence[Shown], roles: Sequence[Role | None], clip_frames: int | None
+) -> list[tuple[str, str]]:
+    """Each row's recording and clip. `place` keeps apart the names that only this table uses.
 
-
-def check_independent(place: Path, pictures: Mapping[Path, tuple[str, str]]) -> None:
-    """Refuse plainly consecutive frames that are not in one clip, whether by row or by name.
-
-    `pictures` gives each file's clip, and its corruption: pictures that share one look alike anyway.
+    A clip is a cut of a drive, or a sequence, or else one picture with all its boxes. A cut ends early
+    where the table's split changes.
     """
-    if len(pictures) < _LEAST_FILES:
-        return
-    rng, kinds = np.random.default_rng(0), defaultdict(list)
-    for file, (_, corruption) in pictures.items():
-        kinds[corruption].append(file)
-
-    @cache
-    def thumbnail(file: Path) -> np.ndarray:
-        return prepare(_THUMBNAIL, file).astype(np.int16)
-
-    def difference(first: Path, second: Path) -> float:
-        return float(np.abs(thumbnail(first) - thumbnail(second)).mean())
-
-    for order in dict.fromkeys((tuple(pictures), tuple(sorted(pictures, key=by_number)))):
-        apart = [(a, b) for a, b in zip(order, order[1:], strict=False) if pictures[a][0] != pictures[b][0]]
-        if 2 * len(apart) <= len(order):
-            continue
-        pairs = [apart[i] for i in rng.permutation(len(apart))[:_PAIRS]]
-        strangers = [(a, (kind := kinds[pictures[b][1]])[rng.integers(len(kind))]) for a, b in pairs]
-        near, far = (np.median([difference(*pair) for pair in each]) for each in (pairs, strangers))
-        if near < _ALIKE * far:
-            raise InputError(
-                f"{place} holds consecutive frames of a video, such as {pairs[0][0].name} and "
-                f"{pairs[0][1].name}, which cannot count as independent. Name each clip in a `sequence` column, "
-                "or list the frames in order and give --clip-frames N, with N frames lasting a few seconds. "
-                "If they really are independent, give --clip-frames 1"
+    sequences = _names(table, "sequence")
+    recordings = _names(table, "recording")
+    if clip_frames == 1 and any(sequences):
+        log.info("The clips of %s are its sequences, whatever --clip-frames 1 says", table.path)
+    cutting = clip_frames is not None and clip_frames > 1
+    cuts: dict[str, tuple[Role | None, int, int]] = {}  # each drive's latest split, cut and frames in it
+    found: dict[tuple[Path, int | None], tuple[str, str]] = {}
+    firsts: dict[tuple[Path, int | None], int] = {}
+    for row, picture in enumerate(shown):
+        key = picture.file, picture.frame
+        first = firsts.setdefault(key, row)
+        if (sequences[first], recordings[first]) != (sequences[row], recordings[row]):
+            raise table.problem(
+                row, f"{picture.file.name} is in two sequences: give all of its boxes the same one"
             )
+        if first < row:
+            continue
+        recording = recordings[row]
+        sequence = sequences[row]
+        if picture.frame is not None and (cutting or not sequence):
+            video = str(picture.file)
+            recording = recording or (f"{place}{sequence}" if sequence else video)
+            length = clip_frames or video_clip_frames(picture.rate)
+            clip = f"{video}: {recording}: {sequence}: {roles[row]}: cut {picture.frame // length}"
+        elif cutting:
+            recording = recording or (f"{place}{sequence}" if sequence else str(table.path.parent))
+            drive = f"{place}{recording}: {sequence}"
+            role, number, count = cuts.get(drive, (roles[row], 0, 0))
+            if count == clip_frames or role != roles[row]:
+                number += 1
+                count = 0
+            cuts[drive] = roles[row], number, count + 1
+            clip = f"{drive}: cut {number}"
+        elif sequence:
+            clip = f"{place}{recording}: sequence {sequence}"
+        else:
+            clip = f"{place}picture {row}"
+        found[key] = recording, clip
+    return [found[picture.file, picture.frame] for picture in shown]
+
+
+def _joined(rows: Sequence[Row], clips_of: dict[int, dict[str, None]]) -> list[Row]:
+    """Clips that share a picture become one, with the role that does most to shape a model."""
+    firsts: dict[str, Row] = {}
+    for row in rows:
+        firsts.setdefault(row.clip, row)
+    numbers = {clip: i for i, clip in enumerate(firsts)}
+    links = np.array(
+        [(numbers[next(iter(clips))], numbers[clip]) for clips in clips_of.values() for clip in clips]
+    )
+    graph = coo_array((np.ones(len(links)), links.T), (len(numbers), len(numbers)))
+    groups = connected_components(graph, directed=False)[1].tolist()
+    leaders: dict[int, Row] = {}
+    for group, first in sorted(zip(groups, firsts.values(), strict=True), key=lambda pair: _rank(pair[1])):
+        leaders.setdefault(group, first)
+    joined = []
+    moved = 0
+    for row in rows:
+        leader = leaders[groups[numbers[row.clip]]]
+        if leader.clip != row.clip:
+            moved += leader.role != row.role
+            row = replace(row, clip=leader.clip, recording=leader.recording, role=leader.role)
+        joined.append(row)
+    log.info("Joined %s clips to others with which they share a picture", f"{len(numbers) - len(leaders):,}")
+    if moved:
+        log.warning("%s rows share a picture with rows of an earlier split, and have joined it", f"{moved:,}")
+    return joined
+
+
+def _rank(row: Row) -> int:
+    return len(Role) if row.role is None else row.role
+
+
+def without_copies(rows: Sequence[Row], place: str) -> list[Row]:
+    """The rows, with each picture in one clip alone, and no row repeated. A copy of a training row is no test."""
+    by_role = sorted(range(len(rows)), key=lambda i: (not rows[i].labelled, _rank(rows[i])))
+    clips_of: dict[int, dict[str, None]] = {}
+    for i in by_role:
+        clips_of.setdefault(rows[i].picture.pixels, {})[rows[i].clip] = None
+    shared = {pixels: clips for pixels, clips in clips_of.items() if 1 < len(clips) <= _MOST_CLIPS}
+    if shared:
+        rows = _joined(rows, shared)
+    seen: set[object] = set()
+    kept = []
+    reasons: Counter[str] = Counter()
+    for i in by_role:
+        row = rows[i]
+        clips = clips_of[row.picture.pixels]
+        content = (
+            row.picture.pixels,
+            row.mask,
+            row.box,
+            row.corruption,
+            row.truth.tobytes(),
+            row.inputs.tobytes(),
+        )
+        if content in seen:
+            reasons["are exact copies of others"] += 1
+        elif len(clips) > _MOST_CLIPS and row.clip != next(iter(clips)):
+            reasons["repeat a picture that is in many clips"] += 1
+        else:
+            seen.add(content)
+            kept.append(i)
+    for reason, count in reasons.items():
+        log.info("Left out %s rows of %s that %s", f"{count:,}", place, reason)
+    return [rows[i] for i in sorted(kept)]

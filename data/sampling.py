@@ -12,18 +12,20 @@ from ..runtime.bundle.atomic import new_folder
 from ..runtime.bundle.folder import Bundle, Location
 from ..runtime.inputs.prefetch import prefetch
 from ..runtime.progress import track
+from .dataset import Row
 from .degrade.camera import camera_without
-from .folder import TRUTH
+from .folder import ORIGINAL_ID, TRUTH, original_id
 from .generated import generate
 from .samples import Purpose, Sample
 
 
 def write_folder(
-    folder: Location, names: Sequence[str], samples: Iterable[Sample], originals: Sequence[Path] = ()
+    folder: Location, names: Sequence[str], samples: Iterable[Sample], originals: Sequence[Row] = ()
 ) -> None:
     """Missing pixels are transparent in the picture itself, and white in a file under masks/.
 
-    `originals` are relative paths. They are written with a leading ./ so that none can be a formula.
+    `originals` are the photos that the samples were made from, with relative paths. Those are written
+    with a leading ./ so that none can be a formula.
     """
     with (
         new_folder(Path(folder)) as partial,
@@ -31,8 +33,10 @@ def write_folder(
     ):
         table = csv.writer(file)
         for i, sample in enumerate(samples):
-            name, mask = f"{i:06d}.png", ""
-            pixels, missing = sample.pixels, sample.mask
+            name = f"{i:06d}.png"
+            mask = ""
+            pixels = sample.pixels
+            missing = sample.mask
             if missing is not None:
                 mask = f"masks/{name}"
                 (partial / "masks").mkdir(exist_ok=True)
@@ -41,9 +45,14 @@ def write_folder(
             Image.fromarray(pixels).save(partial / name, compress_level=1)
             row = {"file": name, "corruption": sample.corruption, "mask": mask}
             row |= dict(zip(names, sample.truth, strict=True))
-            row |= {"original": f"./{originals[i].as_posix()}"} if originals else {}
-            row |= {"sequence": sample.clip} if sample.clip else {}
-            table.writerows([row.values()] if i else [row, row.values()])
+            if originals:
+                row["original"] = f"./{originals[i].file.as_posix()}"
+                row[ORIGINAL_ID] = original_id(originals[i].picture)
+            if sample.clip:
+                row["sequence"] = sample.clip
+            if i == 0:
+                table.writerow(row)
+            table.writerow(row.values())
 
 
 def sample(
@@ -52,8 +61,8 @@ def sample(
     out: Location,
     *,
     seed: int = 0,
-    corruptions: Sequence[str] = (),
-    without: Collection[str] = (),
+    corruptions: str | Sequence[str] = (),
+    without: str | Collection[str] = (),
 ) -> None:
     """Write `n` degraded pictures from a bundle's generator, with their truth, to a new folder.
 
@@ -61,6 +70,7 @@ def sample(
     """
     opened = Bundle.open(bundle)
     camera = camera_without(opened.manifest.promise.camera, without)
+    corruptions = [corruptions] if isinstance(corruptions, str) else corruptions
     samples = generate(opened, n, seed, Purpose.SAMPLE, corruptions, camera=camera)
     with closing(prefetch(samples, lambda drawn: drawn, 32, 1)) as ahead:  # draws while PNGs are compressed
         write_folder(out, opened.manifest.names, track(ahead, "Sampling", n))

@@ -1,4 +1,4 @@
-"""Factors from the columns of a labelled folder."""
+"""Factors and side inputs from the columns of a labelled folder."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from pydantic import ValidationError
 
-from ..runtime.bundle.factors import Factor, check_names
+from ..runtime.bundle.factors import BOX, Factor, SideInput, check_names
 from ..runtime.bundle.schema import main_problem
 from ..runtime.errors import InputError
-from .folder import Entry
+from .dataset import Role, Row
+from .split import Split
 
 _FAR = 1e300
 
@@ -37,12 +38,13 @@ def declared_factors(
     return factors
 
 
-def with_spans(factors: Sequence[Factor], entries: Sequence[Entry]) -> list[Factor]:
-    """Each factor's known range is that of its labels in `entries`, the rows that the model learnt from."""
+def with_spans(factors: Sequence[Factor], rows: Sequence[Row]) -> list[Factor]:
+    """Each factor's known range is that of its labels in the `rows` that the model learnt from."""
     spanned = []
-    for factor, column in zip(factors, np.stack([entry.truth for entry in entries]).T, strict=True):
+    for factor, column in zip(factors, np.stack([row.truth for row in rows]).T, strict=True):
         labels = column[~np.isnan(column)]
-        low, high = labels.min(initial=np.inf), labels.max(initial=-np.inf)
+        low = labels.min(initial=np.inf)
+        high = labels.max(initial=-np.inf)
         if not low < high:
             raise InputError(
                 f"{factor.name} does not vary in the training rows, so there is nothing to learn"
@@ -54,3 +56,33 @@ def with_spans(factors: Sequence[Factor], entries: Sequence[Entry]) -> list[Fact
         span = max(float(low), factor.least), min(float(high), factor.most)
         spanned.append(factor.model_copy(update={"span": span}))
     return spanned
+
+
+def check_inputs(factors: Sequence[str], inputs: Sequence[str]) -> None:
+    """The names that a user gives with --input."""
+    if boxed := {name.casefold() for name in inputs}.intersection(BOX):
+        raise InputError(f"a box's size and place are read by themselves: leave out --input {min(boxed)}")
+    try:
+        check_names([*factors, *inputs], [])
+        for name in inputs:
+            SideInput(name=name, span=(0, 1))
+    except ValueError as error:
+        raise InputError(main_problem(error) if isinstance(error, ValidationError) else error) from error
+
+
+def side_inputs(split: Split) -> tuple[SideInput, ...]:
+    """Each side input, with its range in the rows that train and tune."""
+    values = np.stack([row.inputs for row in split.rows_of(Role.TRAIN, Role.TUNE)])
+    found = []
+    for name, column in zip(split.inputs, values.T, strict=True):
+        low = float(column.min())
+        high = float(column.max())
+        if low == high and name not in BOX:
+            raise InputError(f"{name} does not vary in the training rows: leave out --input {name}")
+        found.append(SideInput(name=name, span=(low, high)))
+    return tuple(found)
+
+
+def needs_box(split: Split) -> bool:
+    """Whether a model that learns from these rows has never seen a whole frame."""
+    return all(row.box is not None for row in split.rows_of(Role.TRAIN, Role.TUNE))

@@ -2,23 +2,40 @@
 
 import csv
 import io
+import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 from numpy.typing import NDArray
 
 from ..runtime.errors import InputError
 
 MAX_TABLE_BYTES = 256 << 20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # Excel's, the strictest first
 _HEADER_WITHIN = 50  # lines
+_HEADER_CHARACTERS = 1 << 20
+_FILE_NAMES = ("file", "filename", "file name", "file_name", "image", "path", "video")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _EMPTY = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets, R, NumPy and databases write it
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_MAYBE_DECIMAL_COMMA = re.compile(r"(^|,)[+-]?\d+,\d+(,|$)", re.ASCII)
+
+Record = tuple[int, list[str]]
+"""The line on which a row starts, and its trimmed cells."""
+
+log = logging.getLogger(__name__)
+
+
+def plain_name(text: str) -> str:
+    """Without differences of letter case and spacing."""
+    return " ".join(text.casefold().split())
 
 
 @dataclass(frozen=True)
@@ -29,104 +46,163 @@ class Table:
     delimiter: str
     lines: list[int]
     columns: dict[str, list[str]]
+    _read: set[str] = field(default_factory=set)
 
     def text(self, name: str) -> list[str]:
         """A column, or empty cells if there is no such column."""
-        return self.columns.get(name.casefold(), [""] * len(self.lines))
+        self._read.add(plain_name(name))
+        return self.columns.get(plain_name(name)) or [""] * len(self.lines)
 
-    def without(self, names: Sequence[str]) -> "Table":
-        gone = {name.casefold() for name in names}
-        return replace(
-            self, columns={name: cells for name, cells in self.columns.items() if name not in gone}
-        )
+    def without(self, names: Iterable[str]) -> "Table":
+        gone = set(map(plain_name, names))
+        kept = {name: cells for name, cells in self.columns.items() if name not in gone}
+        return replace(self, columns=kept)
 
     def problem(self, row: int, message: str) -> InputError:
         return InputError(f"{self.path}, line {self.lines[row]}: {message}")
 
+    def report_unread(self) -> None:
+        """Name each column that holds something, and that nothing has asked for."""
+        unread = [name[:40] for name, cells in self.columns.items() if name not in self._read and any(cells)]
+        if unread:
+            log.info("These columns of %s are not used: %s", self.path, ", ".join(unread))
+
     def numbers(self, names: Sequence[str]) -> NDArray[np.float64]:
         """[rows, names], with NaN for an empty cell. The decimal mark is a point or a comma, the same throughout."""
-        cells = [
-            (row, name, cell.replace("\N{MINUS SIGN}", "-"))
-            for name in names
-            for row, cell in enumerate(self.text(name))
-        ]
-        values = []
-        for row, name, cell in cells:
-            values.append(
-                float(cell.replace(",", ".")) if len(cell) < 400 and _NUMBER.fullmatch(cell) else math.nan
-            )
-            if not abs(values[-1]) < 1e30 and cell.casefold() not in _EMPTY:
-                raise self.problem(
-                    row, f"{name} is {cell[:40]!r}: write a plain number, with no unit or thousands mark"
-                )
-        points, commas = ([entry for entry in cells if mark in entry[2]] for mark in ".,")
+        values = np.full((len(self.lines), len(names)), np.nan)
+        marked: dict[str, list[tuple[int, str, str]]] = {".": [], ",": []}
+        for column, name in enumerate(names):
+            for row, text in enumerate(self.text(name)):
+                cell = text.replace("\N{MINUS SIGN}", "-")
+                if cell.casefold() in _EMPTY:
+                    continue
+                is_number = len(cell) < 400 and _NUMBER.fullmatch(cell)
+                value = float(cell.replace(",", ".")) if is_number else math.nan
+                if not abs(value) < 1e30:
+                    advice = "write a plain number, with no unit or thousands mark"
+                    raise self.problem(row, f"{name} is {cell[:40]!r}: {advice}")
+                values[row, column] = value
+                for mark, cells in marked.items():
+                    if mark in cell:
+                        cells.append((row, name, cell))
+        self._check_marks(marked["."], marked[","])
+        return values
+
+    def _check_marks(self, points: list[tuple[int, str, str]], commas: list[tuple[int, str, str]]) -> None:
         if points and commas:
             row, name, cell = min(points, commas, key=len)[0]
             raise self.problem(
                 row, f"{name} is {cell!r}, but other numbers use the other decimal mark: use one throughout"
             )
-        marked = commas or (points if self.delimiter == ";" else [])
-        if marked and all(_MAYBE_THOUSANDS.fullmatch(cell) for _, _, cell in marked):
-            row, name, cell = marked[0]
-            raise self.problem(
-                row,
-                f"{name} is {cell!r}, which may be thousands or decimals: "
-                "save with commas between cells and decimal points",
-            )
-        return np.array(values).reshape(len(names), -1).T
+        # Where commas separate cells, a point is a decimal mark in every locale.
+        if not commas and (not points or self.delimiter == ","):
+            return
+        mark = "," if commas else "."
+        cells = (cell for column in self.columns.values() for cell in column if mark in cell)
+        if any(_NUMBER.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell) for cell in cells):
+            return
+        for row, name, cell in commas or points:
+            if _MAYBE_THOUSANDS.fullmatch(cell.lstrip("-")):
+                advice = "save with commas between cells and decimal points"
+                raise self.problem(row, f"{name} is {cell!r}, which may be thousands or decimals: {advice}")
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, text: str, delimiter: str) -> Iterator[Record]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    for record in reader:
-        yield reader.line_num, [cell.strip() for cell in record]
+    line = 1
+    try:
+        for cells in reader:
+            if reader.line_num > line:
+                _check_quotes(path, line, cells, delimiter)
+            yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: this is not CSV ({error}): check its quotes") from error
 
 
-def _header(path: Path, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, line and names of the first row that names the most required columns."""
-    wanted = {name.casefold() for name in required}
-    candidates = [
-        (delimiter, line, [cell.casefold() for cell in record])
-        for delimiter in ",;\t|"
-        for line, record in islice(_records(text, delimiter), _HEADER_WITHIN)
-    ]
-    best = max(candidates, key=lambda c: len(wanted.intersection(c[2])), default=(",", 0, []))
-    if missing := [name for name in required if name.casefold() not in best[2]]:
+def _check_quotes(path: Path, line: int, cells: list[str], delimiter: str) -> None:
+    """A cell may hold several lines, but not ones that look like rows: a stray quote has swallowed those."""
+    for place, cell in enumerate(cells):
+        if any(later.count(delimiter) >= max(place, 1) for later in cell.splitlines()[1:]):
+            raise InputError(
+                f'{path}, line {line}: a " opens a cell that runs on into the next rows: close it, or remove it'
+            )
+
+
+def _header(path: Path, text: str, required: Sequence[str]) -> tuple[str, Record]:
+    """The delimiter and the first row that name the most required columns."""
+    wanted = set(map(plain_name, required))
+    candidates = [(",", 0, [])]
+    for delimiter in ",;\t|":
+        with suppress(InputError):  # under a wrong delimiter, quotes make no sense
+            for line, cells in islice(_records(path, text[:_HEADER_CHARACTERS], delimiter), _HEADER_WITHIN):
+                names = list(map(plain_name, cells))
+                file = next(
+                    (name for name in _FILE_NAMES if name in names and name not in wanted - {"file"}), None
+                )
+                candidates.append((delimiter, line, ["file" if name == file else name for name in names]))
+
+    def fit(candidate: tuple[str, int, list[str]]) -> tuple[int, int]:
+        return len(wanted.intersection(candidate[2])), len(
+            {"file", "frame", "time"}.intersection(candidate[2])
+        )
+
+    delimiter, line, names = max(candidates, key=fit)
+    if missing := [name for name in required if plain_name(name) not in names]:
         raise InputError(
             f"{path} has no column named {', '.join(missing)}: its header needs {', '.join(required)}"
         )
-    if repeated := [name for name in best[2] if name and best[2].count(name) > 1]:
-        raise InputError(f"{path}, line {best[1]}: two columns are named {repeated[0]!r}: keep one")
-    return best
+    if not names:
+        raise InputError(f"{path} has no column named file or frame")
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path}, line {line}: two columns are named {repeated[0]!r}: keep one")
+    return delimiter, (line, names)
 
 
-def read_table(path: Path, required: Sequence[str]) -> Table:
-    """Titles above the header, empty rows, extra columns, letter case and the separator do not matter."""
-    try:
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 20} MB")
-        text = path.read_text("utf-8-sig")
-        delimiter, header_line, names = _header(path, text, required)
-        records = [
-            (line, record) for line, record in _records(text, delimiter) if line > header_line and any(record)
-        ]
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from error
-    except csv.Error as error:
-        raise InputError(f"{path} is not a CSV table ({error}): check its quotes") from error
-    if not records:
-        raise InputError(f"{path} has no rows under its header")
+def _check_lengths(path: Path, delimiter: str, names: list[str], records: list[Record]) -> None:
+    """An unquoted delimiter moves every later cell along, and the last of them may be an empty one."""
     width = max(i for i, name in enumerate(names) if name) + 1
-    for line, record in records:
-        if any(record[width:]):
+    longer = sum(len(cells) > len(names) for _, cells in records)
+    points = (cell for _, cells in records for cell in cells if "." in cell and _NUMBER.fullmatch(cell))
+    may_be_shifted = delimiter == "," and longer > 0 and (longer < len(records) or not any(points))
+    for line, cells in records:
+        shifted = may_be_shifted and len(cells) > len(names) and _MAYBE_DECIMAL_COMMA.search(",".join(cells))
+        if shifted or any(cells[width:]):
             raise InputError(
                 f"{path}, line {line}: there are more cells than columns: quote cells that hold {delimiter!r}"
             )
+
+
+def _decoded(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_TABLE_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_TABLE_BYTES >> 20} MB")
+        readings = charset_normalizer.from_bytes(
+            path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        )
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if not readings:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as 'CSV UTF-8'")
+    return str(min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding)))
+
+
+def read_table(path: Path, required: Sequence[str]) -> Table:
+    """Titles above the header, empty rows, extra columns, letter case and the separator do not matter.
+
+    A column with another usual name for `file`, such as `filename`, is given under `file`.
+    """
+    text = _decoded(path)
+    delimiter, (header_line, names) = _header(path, text, required)
+    filled = [(line, cells) for line, cells in _records(path, text, delimiter) if any(cells)]
+    if titles := sum(line < header_line for line, _ in filled[:_HEADER_WITHIN]):
+        log.info("The header of %s is on line %d, and what is above it is not used", path, header_line)
+    records = filled[titles + 1 :]
+    if not records:
+        raise InputError(f"{path} has no rows under its header")
+    _check_lengths(path, delimiter, names, records)
     columns = {
-        name: [record[i] if i < len(record) else "" for _, record in records]
+        name or f"unnamed column {i + 1}": [cells[i] if i < len(cells) else "" for _, cells in records]
         for i, name in enumerate(names)
-        if name
     }
     return Table(path, delimiter, [line for line, _ in records], columns)

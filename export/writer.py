@@ -5,12 +5,14 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
+from typing_extensions import Unpack
 
-from ..calibration.request import Request, changed_promise
+from ..calibration.promise import LABELS_PROMISE, PromiseChanges, changed_promise
+from ..calibration.request import Request
 from ..data.samples import Purpose
+from ..data.sources import Locations, listed
 from ..runtime.bundle.atomic import check_new_folder, new_folder
 from ..runtime.bundle.folder import Bundle, Location
 from ..runtime.bundle.manifest import GeneratorSizes, Manifest, Outputs
@@ -19,7 +21,6 @@ from ..runtime.errors import EngineError, InputError
 from ..runtime.inputs.frames import Pixels
 from ..runtime.progress import track
 from ..training.factors.invert import inverted_photos
-from ..training.factors.labels import PROMISE
 from ..training.networks.encoder import Encoder
 from ..training.networks.stylegan import Generator, StyledConv
 from ..training.saved import Trained, open_run
@@ -57,7 +58,7 @@ def _manifest(trained: Trained) -> Manifest:
         networks=json.loads(json.dumps(networks)),
         factors=trained.factors,
         corruptions=trained.corruptions,
-        promise=(PROMISE if config.data else Promise()).model_copy(update={"camera": config.camera}),
+        promise=(LABELS_PROMISE if config.data else Promise()).model_copy(update={"camera": config.camera}),
         clip_frames=config.clip_frames if config.data else None,
     )
 
@@ -119,22 +120,50 @@ def _check_precisions(precisions: Sequence[str]) -> None:
         )
 
 
+def _request(
+    trained: Trained,
+    data: Locations | None,
+    clip_frames: int | None,
+    n: int | None,
+    seed: int,
+    changes: PromiseChanges,
+) -> Request:
+    """With no `data`, a run of labels is calibrated on its own folders."""
+    own = listed(trained.config.data.folder) if trained.config.data and not listed(data) else []
+    for folder in own:
+        if not folder.is_dir():
+            raise InputError(
+                f"the run's labelled folder {folder} is gone: say where it is now with --data DIR"
+            )
+    ledger = trained.ledger
+    request = Request.of(
+        _manifest(trained), ledger, changes, data=own or data, clip_frames=clip_frames, n=n, seed=seed
+    )
+    rows = request.split.rows
+    if own and ledger.missing_from(rows) and any(ledger.role_of(row) is None for row in rows):
+        raise InputError(
+            f"pictures in {own[0]} have been changed or replaced since training, so those that it saw cannot be told "
+            "from new ones: restore them, or train again"
+        )
+    return request
+
+
 def write_bundle(
     trained: Trained,
     out: Location,
     *,
     precisions: Sequence[str] = PRECISIONS,
-    data: Location | None = None,
+    data: Locations | None = None,
+    clip_frames: int | None = None,
     n: int | None = None,
     seed: int = 0,
-    **promise: Any,
+    **changes: Unpack[PromiseChanges],
 ) -> Bundle:
     """Export, check, quantise, and only then calibrate, on every CPU engine that works here."""
     _check_precisions(precisions)
-    labels, half = trained.config.data, "fp16" in precisions
-    if labels and data is None and not Path(data := labels.folder).is_dir():
-        raise InputError(f"the run's labelled folder {data} is gone: say where it is now with --data DIR")
-    request = Request.of(_manifest(trained), data, n, seed, promise, trained.ledger if labels else None)
+    check_new_folder(Path(out))
+    half = "fp16" in precisions
+    request = _request(trained, data, clip_frames, n, seed, changes)
     with new_folder(Path(out)) as partial:
         bundle = Bundle(partial, request.manifest)
         if trained.generator is not None:
@@ -150,7 +179,18 @@ def write_bundle(
     return Bundle.open(Path(out))
 
 
-def export(run: Location, out: Location, *, photos: Location | None = None, **options: Any) -> Bundle:
+def export(
+    run: Location,
+    out: Location,
+    *,
+    precisions: Sequence[str] = PRECISIONS,
+    photos: Location | None = None,
+    data: Locations | None = None,
+    clip_frames: int | None = None,
+    n: int | None = None,
+    seed: int = 0,
+    **changes: Unpack[PromiseChanges],
+) -> Bundle:
     """A finished training run as a calibrated bundle at `out`. The other options are `write_bundle`'s.
 
     A generator that was learnt from real pictures does not draw all that they show, so its bundle is
@@ -158,7 +198,8 @@ def export(run: Location, out: Location, *, photos: Location | None = None, **op
     once, into the run's folder. `source="generated"` makes a promise about generated pictures instead.
     """
     trained = open_run(run)
-    generator, chosen = trained.config.generator, options.get("source") == "generated" or options.get("data")
+    generator = trained.config.generator
+    chosen = changes.get("source") == "generated" or bool(listed(data))
     if photos is not None and (chosen or trained.config.data):
         raise InputError(
             "--photos would be ignored beside labels, --data or --source generated: leave one out"
@@ -166,9 +207,11 @@ def export(run: Location, out: Location, *, photos: Location | None = None, **op
     if photos is not None or (generator and not generator.scene and not trained.config.data and not chosen):
         # Inversion is slow, so whatever would be refused after it is refused now.
         check_new_folder(Path(out))
-        _check_precisions(options.get("precisions", ()))
-        changes = {name: value for name, value in options.items() if name in Promise.model_fields}
+        _check_precisions(precisions)
         promise = changed_promise(Promise(), changes, with_data=True)
-        clip_frames = options.pop("clip_frames", None)
-        options["data"] = inverted_photos(trained, Path(run), photos, clip_frames, promise)
-    return write_bundle(trained, out, **options)
+        data = inverted_photos(trained, Path(run), photos, clip_frames, promise)
+        # The inverted folder names its own clips.
+        clip_frames = 1 if (clip_frames or trained.config.clip_frames) == 1 else None
+    return write_bundle(
+        trained, out, precisions=precisions, data=data, clip_frames=clip_frames, n=n, seed=seed, **changes
+    )

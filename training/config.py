@@ -32,7 +32,7 @@ Width = Annotated[int, Field(ge=8)]  # PyTorch 2.13 corrupts memory in the gradi
 CorruptionName = Annotated[str, AfterValidator(lambda name: Corruption.named(name).name)]
 
 _PATHS = {
-    "data": ("folder",),
+    "data": ("folder", "unlabelled"),
     "generator": ("checkpoint", "images"),
     "encoder": ("weights", "identity_weights", "vgg_weights"),
 }
@@ -53,6 +53,7 @@ class EncoderConfig(Schedule):
     views: PositiveInt = 1
     resave: Share = 0.0
     balance: bool = False
+    refit: bool = True
     lpips: NonNegativeFloat = 0.0
     vgg_weights: str | None = None
     identity: NonNegativeFloat = 0.0
@@ -70,11 +71,16 @@ class EncoderConfig(Schedule):
 
 
 class DataConfig(Record):
-    """A labelled `folder`, and the columns of its truth.csv to learn. `limits` are physical ones."""
+    """A labelled `folder` or several, the columns of truth.csv to learn, and those that are side `inputs`.
+
+    `limits` are physical ones. `unlabelled` are folders or videos for a teacher to teach on.
+    """
 
     model_config = ConfigDict(allow_inf_nan=True, ser_json_inf_nan="constants")
 
-    folder: str
+    folder: str | Annotated[tuple[str, ...], Field(min_length=1)]
+    unlabelled: tuple[str, ...] = ()
+    inputs: tuple[Name, ...] = ()
     factors: Annotated[tuple[Name, ...], Field(min_length=1)]
     units: dict[Name, Unit] = Field(default_factory=dict)
     limits: dict[Name, tuple[float, float]] = Field(default_factory=dict)
@@ -139,13 +145,18 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     places = [(settings.get(section), key) for section, keys in _PATHS.items() for key in keys]
     places += [(factor, "direction") for factor in factors] if isinstance(factors, list) else []
     for table, key in places:
-        if (
-            isinstance(table, dict)
-            and isinstance(table.get(key), str)
-            and (key, table[key]) != ("weights", IMAGENET)
-        ):
-            table[key] = str((folder / Path(table[key]).expanduser()).resolve())
+        value = table.get(key) if isinstance(table, dict) else None
+        if not isinstance(table, dict) or (key, value) == ("weights", IMAGENET):
+            continue
+        if isinstance(value, str):
+            table[key] = _resolved(folder, value)
+        elif isinstance(value, list):
+            table[key] = [_resolved(folder, each) if isinstance(each, str) else each for each in value]
     return settings
+
+
+def _resolved(folder: Path, path: str) -> str:
+    return str((folder / Path(path).expanduser()).resolve())
 
 
 def _read(source: str | Path) -> dict[str, Any]:

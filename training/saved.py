@@ -3,11 +3,12 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, ValidationError
 
-from ..data.split import Ledger, decode_ledger
+from ..data.ledger import Ledger
+from ..data.sources import listed
 from ..runtime.bundle.atomic import write_file
 from ..runtime.bundle.factors import Factor
 from ..runtime.bundle.folder import Location
@@ -21,15 +22,21 @@ from .config import Config
 from .networks.encoder import Encoder, EncoderSpec
 from .networks.stylegan import Generator
 
-RUN, LEDGER, GENERATOR, ENCODER = "run.json", "ledger.npz", "generator.safetensors", "encoder.safetensors"
-FORMAT = 2
+RUN = "run.json"
+LEDGER = "ledger.npz"
+GENERATOR = "generator.safetensors"
+ENCODER = "encoder.safetensors"
+FORMAT = 3
 
 
-class _RunFile(Record):
+class RunFile(Record):
+    """`split` is the digest of the labelled rows that the encoder began on."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
-    format: Literal[2] = FORMAT
+    format: Literal[3] = FORMAT
     config: Config
+    split: str | None = None
 
 
 def preprocessing(config: Config, width: int, height: int) -> Preprocessing:
@@ -48,7 +55,7 @@ class Trained:
     factors: tuple[Factor, ...]
     config: Config
     description: str
-    ledger: Ledger = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
 
     @property
     def rules(self) -> Preprocessing:
@@ -59,21 +66,28 @@ class Trained:
         return tuple(dict.fromkeys(self.config.corruptions))
 
 
-def save_config(folder: Path, config: Config) -> None:
+def save_run_file(folder: Path, content: RunFile) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_file(folder / RUN, _RunFile(config=config).model_dump_json(indent=1).encode())
+    write_file(folder / RUN, content.model_dump_json(indent=1).encode())
 
 
-def saved_config(folder: Path) -> Config:
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    config = content["config"]
+    if content["format"] <= 1:  # which had no camera variation
+        config = config | {"camera_without": ["all"]}
+    if content["format"] <= 2:  # which served the network's own spreads
+        config = config | {"encoder": config["encoder"] | {"refit": False}}
+    return content | {"format": FORMAT, "config": config}
+
+
+def read_run_file(folder: Path) -> RunFile:
     try:
         content = json.loads((folder / RUN).read_bytes())
         if content["format"] > FORMAT:
             raise CheckpointError(
                 f"{folder} has format {content['format']}, newer than {FORMAT}: upgrade semint"
             )
-        if content["format"] == 1:  # which had no camera variation
-            content = {"config": content["config"] | {"camera_without": ["all"]}}
-        return _RunFile.model_validate(content).config
+        return RunFile.model_validate(_migrated(content))
     except CheckpointError:
         raise
     except OSError as error:
@@ -85,7 +99,7 @@ def saved_config(folder: Path) -> Config:
 
 
 def saved_ledger(folder: Path) -> Ledger:
-    return decode_ledger((folder / LEDGER).read_bytes()) if (folder / LEDGER).exists() else {}
+    return Ledger.decode((folder / LEDGER).read_bytes()) if (folder / LEDGER).exists() else Ledger()
 
 
 def _description(config: Config) -> str:
@@ -98,17 +112,16 @@ def _description(config: Config) -> str:
         drawn = f"A StyleGAN2 trained adversarially on the folder {Path(generator.images).name}."
     elif generator:
         drawn = f"A StyleGAN2 read from {Path(generator.checkpoint or '').name}."
-    return (
-        f"Trained on the labelled folder {Path(config.data.folder).name}. {drawn}".strip()
-        if config.data
-        else drawn
-    )
+    if config.data is None:
+        return drawn
+    names = [path.name for path in listed(config.data.folder)]
+    return f"Trained on the labelled {'folders' if len(names) > 1 else 'folder'} {', '.join(names)}. {drawn}".strip()
 
 
 def open_run(run: Location) -> Trained:
     """The networks of a finished run."""
     folder = Path(run)
-    config = saved_config(folder)
+    config = read_run_file(folder).config
     if not (folder / ENCODER).exists():
         raise CheckpointError(f"{folder} has no trained encoder yet: finish it with `semint train`")
     if config.data and not (folder / LEDGER).exists():

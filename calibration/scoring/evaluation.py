@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from ...data.dataset import Columns, Role, fingerprint
 from ...data.degrade.camera import camera_without
-from ...data.folder import Entry, Role, fingerprint
 from ...data.generated import MAX_ROWS, Generated
-from ...data.labelled import Labelled, bundle_ledger, read_labels
+from ...data.labelled import Labelled
+from ...data.ledger import Ledger
+from ...data.needs import Needs
 from ...data.samples import RECORDED, ROWS, Purpose, Source
-from ...data.split import recalled
+from ...data.sources import Locations, read_dataset
+from ...data.split import Split, split
 from ...runtime.backends.engines import Engine
 from ...runtime.bundle.folder import Bundle, Location
 from ...runtime.bundle.manifest import EngineCalibration, Manifest
@@ -149,12 +152,19 @@ class Evaluation:
         }
 
 
-def _unseen(bundle: Bundle, entries: Sequence[Entry]) -> list[Entry]:
-    """Without each clip of which the bundle has used any picture."""
-    if fingerprint(entries) == bundle.manifest.data and bundle.manifest.ledger is None:
-        return []
-    roles = recalled(entries, bundle_ledger(bundle))
-    return [entry for entry in entries if roles.get(entry.clip, Role.TEST) is Role.TEST]
+def unseen_rows(bundle: Bundle, data: Locations, clip_frames: int | None = None) -> tuple[Split, int, bool]:
+    """The rows to test on, how many the bundle has seen, and whether those are left out: they stay if they are all."""
+    manifest = bundle.manifest
+    ledger = Ledger.of(bundle)
+    dataset = read_dataset(
+        data, Columns.of(manifest), ledger, clip_frames=clip_frames, usual_clip_frames=manifest.clip_frames
+    )
+    rows = split(dataset, ledger, Needs("evaluate"))
+    tests = rows.rows_of(Role.TEST)
+    # Format 1 kept no ledger, and knew its folder only as a whole.
+    if tests and (ledger or fingerprint(tests) != manifest.data):
+        return rows, len(rows.rows) - len(tests), True
+    return split(dataset, Ledger(), Needs("evaluate")), len(rows.rows), False
 
 
 def _enough_rows(manifest: Manifest) -> int:
@@ -175,7 +185,7 @@ def _unchecked(manifest: Manifest, with_data: bool) -> str | None:
 
 def evaluate_model(
     model: Model,
-    data: Location | None = None,
+    data: Locations | None = None,
     *,
     n: int | None = None,
     seed: int = 0,
@@ -191,12 +201,11 @@ def evaluate_model(
             bundle, _enough_rows(manifest) if n is None else n, seed, corruptions, model.engine, camera
         )
     else:
-        entries = read_labels(data, manifest, clip_frames)
-        unseen = _unseen(bundle, entries)
-        seen, held_out = len(entries) - len(unseen), bool(unseen)
-        tests = [replace(entry, role=Role.TEST) for entry in unseen or entries]
-        source = replace(Labelled.promised(manifest, tests, seed), camera=camera, recorded=True)
-        if corruptions and all(entry.corruption for entry in tests):
+        rows, seen, held_out = unseen_rows(bundle, data, clip_frames)
+        source = Labelled.promised(manifest, rows, seed)
+        camera = camera_without(source.camera, without)
+        source = replace(source, camera=camera, recorded=True)
+        if corruptions and all(row.corruption for row in rows.rows_of(Role.TEST)):
             raise InputError(
                 f"--corruption degrades pictures, but those in {data} name corruptions of their own"
             )
@@ -231,7 +240,7 @@ def evaluate_model(
 def evaluate(
     bundle: Location,
     *,
-    data: Location | None = None,
+    data: Locations | None = None,
     backend: str = "auto",
     precision: str = "auto",
     threads: int | None = None,

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ...data.dataset import Role
 from ...data.degrade.corruptions import Corruption
-from ...data.folder import Role
 from ...data.generated import generate
-from ...data.labelled import load_entries, read_labels
+from ...data.pictures import load_rows
 from ...data.samples import Purpose, Sample, degraded, named_corruptions
 from ...runtime.bundle.factors import Factor
 from ...runtime.bundle.folder import Location
 from ...runtime.errors import InputError
 from ...runtime.model import Model
 from ...runtime.result import Interval, describe_interval, format_interval
+from .evaluation import unseen_rows
 
 _PAPER, _INK, _FAINT, _TRACK = (250, 250, 248), (28, 30, 36), (104, 108, 118), (222, 223, 226)
 _BLUE, _RED, _GREEN = (38, 110, 214), (200, 40, 36), (20, 140, 70)
@@ -25,13 +26,13 @@ def _original(model: Model, index: int, data: Location | None, seed: int) -> Sam
     """A generated picture, or a labelled one: as clean as there is, and a test row if there is one."""
     if data is None:
         return next(generate(model.bundle, 1, seed, Purpose.EVALUATION, ["clean"], model.engine, camera=()))
-    entries = [entry for entry in read_labels(data, model.bundle.manifest) if np.isfinite(entry.truth[index])]
-    if not entries:
-        raise InputError(f"no row of {data} has a label for {model.names[index]}")
-    entries = [entry for entry in entries if entry.corruption in ("", "clean")] or entries
-    entries = [entry for entry in entries if entry.role is Role.TEST] or entries
-    chosen = entries[np.random.default_rng(seed).integers(len(entries))]
-    (sample,) = load_entries([chosen], model.bundle.manifest.preprocessing)
+    tests = unseen_rows(model.bundle, data)[0].rows_of(Role.TEST)
+    rows = [row for row in tests if np.isfinite(row.truth[index])]
+    if not rows:
+        raise InputError(f"no test row of {data} has a label for {model.names[index]}")
+    rows = [row for row in rows if row.corruption in ("", "clean")] or rows
+    chosen = rows[np.random.default_rng(seed).integers(len(rows))]
+    (sample,) = load_rows([chosen], model.bundle.manifest.preprocessing)
     return sample
 
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import numpy as np
 
-from ...data.folder import fingerprint
+from ...data.dataset import fingerprint
 from ...data.generated import Generated
 from ...data.labelled import Labelled
 from ...runtime.bundle.folder import MANIFEST, Location
@@ -129,9 +129,7 @@ def record(evaluation: Evaluation, data: Location | None) -> dict[str, str]:
     bound = "exact binomial" if exact else promise.bound
     origin = "generated, and never used in calibration"
     if isinstance(source, Labelled):
-        origin = (
-            f"from {data or 'a labelled folder'} (fingerprint {(fingerprint(source.entries) or '')[:16]})"
-        )
+        origin = f"from {data or 'a labelled folder'} (fingerprint {(fingerprint(source.rows) or '')[:16]})"
     counted = f"{len(rows):,} in domain" + f", in {clips:,} clips" * (clips < len(rows))
     if varied := len(evaluation.views) - len(rows):
         counted += f", and {varied:,} varied views of them"

@@ -22,7 +22,8 @@ Change = tuple[CameraPart, float, Callable[[Array, Draws], Array]]
 """The part that it belongs to, the share of frames that get it, and the change."""
 
 
-def camera_without(parts: Collection[CameraPart], left_out: Collection[str]) -> tuple[CameraPart, ...]:
+def camera_without(parts: Collection[CameraPart], left_out: str | Collection[str]) -> tuple[CameraPart, ...]:
+    left_out = [left_out] if isinstance(left_out, str) else left_out
     names = {name.strip().lower() for name in left_out}
     if unknown := names - {*CAMERA, "all"}:
         raise InputError(f"{min(unknown)!r} is no part of camera variation: use all, {', '.join(CAMERA)}")

@@ -2,23 +2,27 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, cast, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
 import onnx
+from typing_extensions import Unpack
 
-from ...calibration.request import Request
+from ...calibration.promise import LABELS_PROMISE, PromiseChanges, needs_of
+from ...calibration.request import Request, with_promise
 from ...calibration.scoring.observe import draw
-from ...data.folder import Role
+from ...data.dataset import Columns, Role
+from ...data.ledger import Ledger
 from ...data.samples import Purpose
+from ...data.sources import Locations, read_dataset
 from ...data.spans import declared_factors, with_spans
+from ...data.split import split
 from ...runtime.backends.engines import matching
 from ...runtime.bundle.atomic import new_folder
 from ...runtime.bundle.factors import Factor
 from ...runtime.bundle.folder import Bundle, Location
 from ...runtime.bundle.manifest import Manifest, Outputs, Preprocessing
-from ...runtime.bundle.promise import CAMERA, Promise
+from ...runtime.bundle.promise import CAMERA
 from ...runtime.errors import EngineError, InputError, SemintError
 from ...runtime.inputs.frames import Pixels
 from ..assemble import Named, calibrated, narrow_encoders, sample_frames, with_graph
@@ -53,7 +57,7 @@ def _manifest(path: Path, network: Network, factors: Sequence[Factor], fit: Fit)
         networks={"wrapped": record},
         factors=tuple(factors),
         corruptions=("clean",),
-        promise=Promise(source="data", control="factor", camera=CAMERA),
+        promise=LABELS_PROMISE.model_copy(update={"camera": CAMERA}),
     )
 
 
@@ -101,7 +105,7 @@ def wrap(
     model: Location,
     out: Location,
     *,
-    data: Location,
+    data: Locations,
     factors: Sequence[str],
     pixels: str | None = None,
     channels: str = "rgb",
@@ -116,11 +120,14 @@ def wrap(
     backend: str = "auto",
     precision: str = "auto",
     seed: int = 0,
-    **promise: Any,
+    unseen: bool = False,
+    clip_frames: int | None = None,
+    **changes: Unpack[PromiseChanges],
 ) -> Wrapped:
     """Calibrate the ONNX `model` on the labelled folder `data`, as a new bundle at `out`.
 
-    The model must not have been trained on any row that `data` does not mark as `train`. `size` is
+    The model must not have been trained on any row that `data` does not mark as `train`. With no
+    `split` column, `unseen` must say that it was trained on none. `size` is
     (width, height). `backend` and `precision` narrow the CPU engines that are calibrated now, which is most
     of the work. Other keywords change the bundle's `Promise`, as in `calibrate`.
     """
@@ -137,12 +144,12 @@ def wrap(
     with new_folder(Path(out)) as partial:
         network = Network.open(path, pixels, channels=channels, mean=mean, std=std, layout=layout, size=size)
         columns = choose_columns(network.original.widths, [factor.name for factor in declared], outputs)
-        request = Request.of(_manifest(path, network, declared, cast(Fit, fit)), data, None, seed, promise)
-        log.info(
-            "The guarantee needs a model that never trained on the rows that calibrate: mark its own as `train`"
-        )
-        spanned = with_spans(declared, [e for e in request.entries if e.role in (Role.TRAIN, Role.TUNE)])
-        request = replace(request, manifest=request.manifest.model_copy(update={"factors": tuple(spanned)}))
+        manifest = with_promise(_manifest(path, network, declared, cast(Fit, fit)), changes, with_data=True)
+        dataset = read_dataset(data, Columns(declared, boxes=False), Ledger(), clip_frames=clip_frames)
+        rows = split(dataset, Ledger(), needs_of(manifest.promise, manifest.names, "wrap", seed, unseen))
+        spanned = with_spans(declared, rows.rows_of(Role.TRAIN, Role.TUNE))
+        manifest = manifest.model_copy(update={"factors": tuple(spanned), "clip_frames": clip_frames})
+        request = Request.on(manifest, rows, seed=seed)
         bundle = Bundle(partial, request.manifest)
 
         frames = sample_frames(bundle, request, Purpose.QUANTISATION)

@@ -11,6 +11,7 @@ from semint.benchmarks import verify
 from semint.calibration import calibrate, evaluate, procedure, rows_needed, sample
 from semint.calibration.request import Request
 from semint.calibration.scoring.report import write_report
+from semint.data.ledger import Ledger
 from semint.runtime import CalibrationError, InputError, load
 from semint.runtime.bundle.folder import Bundle
 
@@ -113,7 +114,8 @@ def test_sources(tiny, labelled, tmp_path):
         ({"source": "both"}, "--data"),
         ({"alpha": {"nothing": 0.1}}, "no factor is named"),
         ({"without": ["lens"]}, "no part of camera variation"),
-        ({"alhpa": 0.1}, "unknown key"),
+        ({"alhpa": 0.1}, "unknown keyword 'alhpa'"),
+        ({"unit": "frame"}, "unknown keyword 'unit'"),
     ],
     ids=str,
 )
@@ -180,7 +182,7 @@ def test_one_side_an_alpha_for_each_and_a_subset(tiny, tmp_path):
 
 def test_enough_rows_are_chosen_for_a_strict_promise(tiny):
     strict = {"alpha": 0.001, "delta": 0.01, "control": "factor", "per_corruption": True}
-    assert Request.of(tiny.manifest, None, None, 0, strict).n > 3 * rows_needed(
+    assert Request.of(tiny.manifest, Ledger(), strict).n > 3 * rows_needed(
         0.001, 0.01, control="factor", factors=3
     )
 

@@ -10,8 +10,9 @@ from onnx import numpy_helper
 from PIL import Image
 
 from semint.calibration import build
-from semint.data.folder import Role, file_digest
-from semint.data.labelled import bundle_ledger
+from semint.data.dataset import Columns, Role
+from semint.data.ledger import Ledger
+from semint.data.sources import read_dataset
 from semint.export import freeze, wrap
 from semint.runtime import SemintError, load
 from semint.runtime.bundle.folder import Bundle
@@ -109,8 +110,9 @@ def test_it_says_the_point_error_and_keeps_training_rows_out(wrapped, folder):
     name, unit, own, constant = done.stdout.splitlines()[1].split()
     assert (name, unit) == ("level", "m") and float(own) < 0.5 < 1.5 < float(constant)
     assert "warning" not in done.stderr
-    ledger = bundle_ledger(bundle)
-    assert {ledger[file_digest(folder / f"{i}.png")] for i in range(100)} == {Role.TRAIN}
+    ledger = Ledger.of(bundle)
+    rows = read_dataset(folder, Columns.of(bundle.manifest), ledger).rows
+    assert {ledger.role_of(row) for row in rows[:100]} == {Role.TRAIN}
     assert all(entry.n <= 400 for entry in bundle.manifest.calibrations)
     assert bundle.manifest.factors[0].limits == (-20, None)
 

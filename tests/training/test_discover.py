@@ -7,7 +7,9 @@ import torch
 from PIL import Image
 
 from semint.calibration.scoring.measures import psnr
-from semint.data.labelled import read_labels
+from semint.data.dataset import Columns
+from semint.data.ledger import Ledger
+from semint.data.sources import read_dataset
 from semint.runtime import InputError
 from semint.runtime.bundle.factors import Axes
 from semint.training import Generator, GeneratorSpec, discover, invert, open_run
@@ -95,7 +97,9 @@ def test_inversion_recovers_generated_styles_into_a_labelled_folder(tiny_run, ti
         invert(tiny_run, tmp_path / "real", tmp_path / "out", steps=80)
         > psnr(pictures[1:], pictures[:-1]) + 8
     )
-    found = np.array([entry.truth for entry in read_labels(tmp_path / "out", tiny.manifest)])
+    found = np.array(
+        [entry.truth for entry in read_dataset(tmp_path / "out", Columns.of(tiny.manifest), Ledger()).rows]
+    )
     errors = np.abs(found - Axes.of(trained.factors, styles.shape[1]).values(styles.numpy())) / [
         f.range / 6 for f in trained.factors
     ]

@@ -10,13 +10,14 @@ from PIL import Image
 
 from semint.benchmarks import verify
 from semint.calibration import calibrate, evaluate, sample
-from semint.data.folder import Role, file_digest
-from semint.data.labelled import bundle_ledger, read_labels
+from semint.data.dataset import Columns, Role
+from semint.data.ledger import Ledger
+from semint.data.sources import read_dataset
 from semint.export import export
 from semint.runtime import BundleError, CalibrationError, InputError, load
 from semint.training import open_run, read_config, train
 from semint.training.loops import batches
-from semint.training.photos import hold_back
+from semint.training.photos import split_photos
 
 FACTORS = ["place", "glow", "lit"]
 SMALL = ["encoder.depth=10", "encoder.widths=[8,16,16,32]", "encoder.features=32", "encoder.batch=32"]
@@ -57,12 +58,12 @@ def bundle(run):
 
 
 def test_every_clip_has_one_role_and_only_training_rows_were_trained_on(frames, run, bundle):
-    ledger, entries = open_run(run).ledger, read_labels(frames, bundle.manifest)
-    assert bundle_ledger(bundle) == ledger
-    roles = {(entry.clip, ledger[entry.digest]) for entry in entries}
+    ledger, entries = open_run(run).ledger, read_dataset(frames, Columns.of(bundle.manifest), Ledger()).rows
+    assert Ledger.of(bundle) == ledger
+    roles = {(entry.clip, ledger.role_of(entry)) for entry in entries}
     assert len(roles) == 600
     assert {role for _, role in roles} == set(Role)
-    places = [entry.truth[0] for entry in entries if ledger[entry.digest] is Role.TRAIN]
+    places = [entry.truth[0] for entry in entries if ledger.role_of(entry) is Role.TRAIN]
     assert bundle.manifest.factors[0].span == (min(places), max(places))
 
 
@@ -82,7 +83,9 @@ def test_intervals_hold_and_are_narrow_for_missing_skewed_and_tied_labels(bundle
 
 
 def test_evaluating_the_same_folder_scores_only_its_test_rows(frames, run, bundle, cli):
-    tests = sum(role is Role.TEST for role in open_run(run).ledger.values())
+    ledger = open_run(run).ledger
+    rows = read_dataset(frames, Columns.of(bundle.manifest), ledger).rows
+    tests = sum(ledger.role_of(row) is Role.TEST for row in rows)
     found = evaluate(bundle.folder, data=frames, domain_check=False)
     assert (found.overall.frames, found.seen) == (tests, len(list(frames.glob("*.png"))) - tests)
     status, out, _ = cli("evaluate", bundle.folder, "--data", frames)
@@ -94,7 +97,7 @@ def test_calibrating_again_keeps_the_split(frames, bundle, tmp_path):
     again = calibrate(
         bundle.folder, data=frames, out=tmp_path / "b", alpha=0.2, seed=5, backend="onnxruntime"
     )
-    assert bundle_ledger(again) == bundle_ledger(bundle)
+    assert Ledger.of(again) == Ledger.of(bundle)
 
 
 def test_a_bundle_with_no_generator_serves_and_says_what_it_lacks(frames, bundle, cli, tmp_path):
@@ -154,7 +157,10 @@ def test_a_run_refuses_changed_data_and_a_config_takes_settings(frames, run, tmp
 
 
 def test_frames_beyond_the_cache_pass_through_it(frames, bundle, monkeypatch):
-    entries, rules = read_labels(frames, bundle.manifest)[:100], bundle.manifest.preprocessing
+    entries, rules = (
+        read_dataset(frames, Columns.of(bundle.manifest), Ledger()).rows[:100],
+        bundle.manifest.preprocessing,
+    )
     monkeypatch.setattr(batches, "CACHE_BYTES", 20 * np.prod(rules.shape))
     cache, places = batches.LabelledBatches(entries, rules, 16, 0), set()
     for _ in range(60):
@@ -190,6 +196,6 @@ def test_pictures_that_train_a_generator_are_not_those_held_back(tmp_path):
     rng = np.random.default_rng(0)
     for i in range(300):
         Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).save(tmp_path / f"{i}.png")
-    files, ledger = hold_back(tmp_path, None, 0, True)
-    assert {ledger[file_digest(file)] for file in files} == {Role.TRAIN}
-    assert (len(files), sum(role is Role.CALIBRATE for role in ledger.values())) == (220, 80)
+    photos = split_photos(tmp_path, Ledger(), None, 0, True)
+    assert [len(photos.rows_of(role)) for role in (Role.TRAIN, Role.CALIBRATE)] == [220, 80]
+    assert all(photos.ledger.role_of(row) is row.role for row in photos.rows)

@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...calibration.request import clips_needed
+from ...calibration.promise import clips_needed
 from ...calibration.scoring.measures import psnr
-from ...data.folder import Role, file_digest
+from ...data.dataset import Role, Row, file_digest, has_clips
+from ...data.needs import LEAST_HELD_BACK, SPARE, Needs
 from ...data.samples import RECORDED, Sample, degraded, named_corruptions
 from ...data.sampling import write_folder
-from ...data.split import LEAST_HELD_BACK
+from ...data.sources import read_photos
+from ...data.split import split
 from ...runtime.bundle.factors import Axes
 from ...runtime.bundle.folder import Location
 from ...runtime.bundle.promise import Promise
@@ -27,13 +30,14 @@ from ...runtime.progress import track
 from ..loops.devices import compute_dtype, device
 from ..networks.perceptual import Lpips, shrunk
 from ..networks.stylegan import Generator
-from ..photos import list_photos
 from ..pictures import contact_sheet, draw, from_pixels, read_pictures
 from ..saved import ENCODER, Trained, open_run
 
 log = logging.getLogger(__name__)
 
-_THUMBNAIL, _STEPS, _MOST_PHOTOS = 16, 100, 1000
+_THUMBNAIL = 16
+_STEPS = 100
+_MOST_PHOTOS = 1000
 _PRIOR = 0.002  # weight of the squared distance from typical latents, beside the mean squared error
 
 
@@ -45,7 +49,9 @@ class Projector:
 
     @torch.no_grad()
     def __init__(self, generator: Generator, lpips: Lpips | None = None, seed: int = 0) -> None:
-        self.generator, self._lpips, spec = generator.to(device()), lpips, generator.spec
+        self.generator = generator.to(device())
+        self._lpips = lpips
+        spec = generator.spec
         z = torch.from_numpy(np.random.default_rng(seed).standard_normal((8192, spec.z_dim), np.float32))
         w = generator.latents(z.to(device()))
         self._mean, self._deviation = w.mean(0), generator.affine(w).std(0)
@@ -87,58 +93,57 @@ class Projector:
 def _invert(
     trained: Trained,
     root: Path,
-    photos: Mapping[Path, str],
+    photos: Sequence[Row],
     out: Path,
     steps: int = _STEPS,
     corruptions: Sequence[str] = (),
     lpips: bool = False,
     seed: int = 0,
 ) -> float:
-    generator, rules, files = trained.generator, trained.rules, list(photos)
+    generator = trained.generator
+    rules = trained.rules
     if generator is None or trained.config.data:
         raise InputError("this run's factors are labels, which inversion cannot find")
-    spec, axes = generator.spec, Axes.of(trained.factors, generator.spec.style_dim)
+    spec = generator.spec
+    axes = Axes.of(trained.factors, spec.style_dim)
     choices = named_corruptions(corruptions or trained.corruptions, rules.mask)
-    rng, ratios, pairs, in_clips = (
-        np.random.default_rng(seed),
-        [],
-        [],
-        len(set(photos.values())) < len(photos),
-    )
+    rng = np.random.default_rng(seed)
+    ratios = []
+    pairs = []
+    in_clips = has_clips(photos)
 
     def samples() -> Iterator[Sample]:
         projector = Projector(generator, Lpips() if lpips else None, seed)
         step = min(spec.pictures_at_once * (16 if device().type == "cuda" else 1), 64)
-        for start in range(0, len(files), step):
-            part = files[start : start + step]
-            pictures = read_pictures(part, spec.resolution, rules.fit)
+        for start in range(0, len(photos), step):
+            part = photos[start : start + step]
+            pictures = read_pictures([row.file for row in part], spec.resolution, rules.fit)
             styles = projector(from_pixels(pictures, device()), steps)
             for picture, drawn in zip(pictures, draw(generator, styles), strict=True):
                 ratios.append(psnr(drawn, picture))
                 if len(pairs) < 12:
                     pairs.append([resize(each, min(spec.resolution, 256)) for each in (picture, drawn)])
             clean = [
-                Sample(prepare(rules, file), values, "clean", RECORDED, photos[file] if in_clips else None)
-                for file, values in zip(part, axes.values(styles.cpu().numpy()), strict=True)
+                Sample(prepare(rules, row.file), values, "clean", RECORDED, row.clip if in_clips else None)
+                for row, values in zip(part, axes.values(styles.cpu().numpy()), strict=True)
             ]
             # Calibration adds the camera variation itself.
             yield from degraded(
                 clean, [choices[rng.integers(len(choices))] for _ in part], (), rules.mask, rng
             )
 
-    names, originals = [factor.name for factor in trained.factors], [file.relative_to(root) for file in files]
-    write_folder(out, names, track(samples(), "Inverting", len(files)), originals)
+    names = [factor.name for factor in trained.factors]
+    originals = [replace(row, file=row.file.relative_to(root)) for row in photos]
+    write_folder(out, names, track(samples(), "Inverting", len(photos)), originals)
     (out / "preview").mkdir()
     contact_sheet(list(np.array(pairs).swapaxes(0, 1))).save(out / "preview" / "reconstructions.png")
     return float(np.median(ratios))
 
 
-def _unseen(trained: Trained, folder: Path, clip_frames: int | None) -> dict[Path, str]:
-    """Without copies, and without the pictures that the generator was trained on."""
-    photos = list_photos(folder, clip_frames or trained.config.clip_frames)
-    first = {file_digest(file): file for file in reversed(list(photos))}
-    kept = {file for digest, file in first.items() if trained.ledger.get(digest) is not Role.TRAIN}
-    return {file: clip for file, clip in photos.items() if file in kept}
+def _unseen(trained: Trained, folder: Path, clip_frames: int | None) -> list[Row]:
+    """Without copies, and without the clips that the generator was trained on."""
+    photos = read_photos(folder, trained.ledger, clip_frames or trained.config.clip_frames)
+    return split(photos, trained.ledger, Needs("calibrate", hold_back=False)).rows_of(Role.CALIBRATE)
 
 
 def invert(
@@ -168,8 +173,9 @@ def inverted_photos(
     trained: Trained, run: Path, folder: Location | None, clip_frames: int | None, promise: Promise
 ) -> Path:
     """A labelled folder inside the run, made once from the photos in `folder` or from those held back."""
-    settings, names = trained.config.generator, [factor.name for factor in trained.factors]
-    if folder is None and settings and Role.CALIBRATE in trained.ledger.values():
+    settings = trained.config.generator
+    names = [factor.name for factor in trained.factors]
+    if folder is None and settings and trained.ledger.has(Role.CALIBRATE):
         folder = settings.images
     if folder is None:
         raise InputError(
@@ -177,18 +183,19 @@ def inverted_photos(
             "of those: give unlabelled real pictures with --photos DIR, or promise less with --source generated"
         )
     photos = _unseen(trained, Path(folder), clip_frames)
-    clips = len(set(photos.values()))
+    clips = len({row.clip for row in photos})
     strata = len(trained.corruptions) if promise.per_corruption else 1
-    needed = math.ceil(1.2 * strata * clips_needed(promise, names, clips < len(photos))) + 2 * LEAST_HELD_BACK
+    needed = (
+        math.ceil(SPARE * strata * clips_needed(promise, names, clips < len(photos))) + 2 * LEAST_HELD_BACK
+    )
     if clips < needed:
         raise InputError(
             f"{folder} has {clips} {'clips' if clips < len(photos) else 'pictures'} that the generator was not "
             f"trained on, and this promise needs at least {needed}: add some"
         )
-    files = list(photos)
-    chosen = np.sort(np.random.default_rng(0).permutation(len(files))[: max(_MOST_PHOTOS, 4 * needed)])
-    photos = {files[i]: photos[files[i]] for i in chosen}
-    key = repr([(file_digest(file), clip) for file, clip in photos.items()]) + str(file_digest(run / ENCODER))
+    chosen = np.sort(np.random.default_rng(0).permutation(len(photos))[: max(_MOST_PHOTOS, 4 * needed)])
+    photos = [photos[i] for i in chosen]
+    key = repr([(row.picture.pixels, row.clip) for row in photos]) + str(file_digest(run / ENCODER))
     out = run / f"inverted-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
     if not out.exists():
         ratio = _invert(trained, Path(folder), photos, out)

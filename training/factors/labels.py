@@ -8,61 +8,43 @@ from itertools import islice
 import numpy as np
 import torch
 
-from ...calibration.request import clips_needed, has_clips, labelled_clips
-from ...data.folder import Entry, Role, read_folder
-from ...data.labelled import load_entries
-from ...data.split import LEAST_HELD_BACK, describe_split, split_for_training
+from ...calibration.promise import LABELS_PROMISE, needs_of
+from ...data.dataset import Columns, Row
+from ...data.ledger import Ledger
+from ...data.pictures import load_rows, picture_size
+from ...data.sources import read_dataset
+from ...data.spans import check_inputs
+from ...data.split import Split, split
 from ...runtime.bundle.factors import Direction, Factor
 from ...runtime.bundle.manifest import Preprocessing
-from ...runtime.bundle.promise import Promise
-from ...runtime.errors import InputError
-from ...runtime.inputs.images import read_image
 from ..config import Config, DataConfig
 from ..networks.encoder import Encoder
 
-PROMISE = Promise(source="data", control="factor")
-"""What a bundle of labels promises unless told otherwise."""
+_SHRINK = 0.6  # a camera's finest detail is mostly noise, and time goes with area
+_AREAS = 64 * 64, 128 * 96
 
-_SPARE = 1.2  # for the rows that the domain check will flag
-_SHRINK, _AREAS = (
-    0.6,
-    (64 * 64, 128 * 96),
-)  # a camera's finest detail is mostly noise, and time goes with area
 log = logging.getLogger(__name__)
 
 
-def read_split(config: Config, data: DataConfig, factors: Sequence[Factor]) -> list[Entry]:
-    """Every row with its role, or a refusal if they could not both train a model and calibrate it."""
-    limits = {factor.name: (factor.least, factor.most) for factor in factors}
-    entries = read_folder(data.folder, limits, config.clip_frames)
-    clips = len({entry.clip for entry in entries})
-    needed = math.ceil(_SPARE * clips_needed(PROMISE, data.factors, has_clips(entries)))
-    labelled = {
-        name: len({e.clip for e in entries if not np.isnan(e.truth[i])}) for i, name in enumerate(limits)
-    }
-    rarest = max(min(labelled.values()), 1)
-    entries = split_for_training(
-        entries, math.ceil(needed * (1 if rarest == clips else 1.3 * clips / rarest)), config.seed
+def read_split(config: Config, data: DataConfig, factors: Sequence[Factor], ledger: Ledger) -> Split:
+    """Every row with its role, or a refusal if they could not both train a model and calibrate it.
+
+    The `ledger` holds the roles that pictures have already: from this run's start, or from a teacher.
+    """
+    check_inputs(data.factors, data.inputs)
+    columns = Columns(factors, data.inputs)
+    dataset = read_dataset(
+        data.folder, columns, ledger, clip_frames=config.clip_frames, unlabelled=data.unlabelled
     )
-    for role, least in ((Role.CALIBRATE, needed), (Role.TUNE, 1), (Role.TRAIN, 2 * LEAST_HELD_BACK)):
-        for name, count in labelled_clips(entries, role, data.factors).items():
-            if count < least:
-                noun = "clips" if has_clips(entries) else "rows"
-                cut = ", or cut long drives with --clip-frames N" * has_clips(entries)
-                total = math.ceil((needed + 3 * LEAST_HELD_BACK) / 0.85) + 1
-                raise InputError(
-                    f"{data.folder} has {labelled[name]} {noun} with a label for {name}, which leaves {count} to "
-                    f"{role.name.lower()} where {least} are needed. It takes at least {total} in all, and ten times "
-                    f"that for narrow intervals: add some{cut}"
-                )
-    log.info("Split %s: %s", data.folder, describe_split(entries))
-    return entries
+    rows = split(dataset, ledger, needs_of(LABELS_PROMISE, data.factors, "train", config.seed))
+    log.info("Split %s: %s", dataset.place, rows)
+    return rows
 
 
-def usual_size(entries: Sequence[Entry]) -> tuple[int, int]:
+def usual_size(entries: Sequence[Row]) -> tuple[int, int]:
     """A width and a height in the pictures' or boxes' usual proportions, and small enough to be quick."""
     sizes = [
-        e.box[2:] if e.box else read_image(e.file)[0].shape[1::-1] for e in entries[:: len(entries) // 15 + 1]
+        row.box[2:] if row.box else picture_size(row)[::-1] for row in entries[:: len(entries) // 15 + 1]
     ]
     size = np.median(sizes, 0)
     size = size * math.sqrt(np.clip(_SHRINK**2 * size.prod(), *_AREAS) / size.prod())
@@ -72,13 +54,13 @@ def usual_size(entries: Sequence[Entry]) -> tuple[int, int]:
 
 @torch.no_grad()
 def illustrated(
-    factors: Sequence[Factor], encoder: Encoder, entries: Sequence[Entry], rules: Preprocessing
+    factors: Sequence[Factor], encoder: Encoder, entries: Sequence[Row], rules: Preprocessing
 ) -> list[Factor]:
     """Give each label the direction in which the styles move with it, while the other labels stay.
 
     Styles and labels are both as the encoder reads them from training frames.
     """
-    samples, styles, points = load_entries(entries[:: len(entries) // 4000 + 1], rules), [], []
+    samples, styles, points = load_rows(entries[:: len(entries) // 4000 + 1], rules), [], []
     while frames := [sample.frame for sample in islice(samples, 64)]:
         estimate = encoder(torch.from_numpy(np.stack(frames)))
         styles.append(encoder.styles(estimate.features))

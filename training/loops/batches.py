@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...data.dataset import Row
 from ...data.degrade.filters import filtered
-from ...data.folder import Entry
-from ...data.labelled import load_entries
+from ...data.pictures import load_rows, shuffled
 from ...data.samples import Sample
 from ...runtime.bundle.manifest import Preprocessing
 from ...runtime.inputs.frames import fit_box
@@ -109,11 +109,11 @@ class GeneratedBatches:
 class LabelledBatches:
     """Decoded frames in a cache. If they do not all fit, `refresh` moves the others through it."""
 
-    def __init__(self, entries: Sequence[Entry], rules: Preprocessing, batch: int, seed: int) -> None:
+    def __init__(self, entries: Sequence[Row], rules: Preprocessing, batch: int, seed: int) -> None:
         self._batch, self._rules = batch, rules
         capacity = min(len(entries), max(CACHE_BYTES // math.prod(rules.shape), batch))
         self._whole = capacity == len(entries)
-        self._samples = load_entries(entries, rules) if self._whole else self._endless(entries, seed)
+        self._samples = load_rows(entries, rules) if self._whole else self._endless(entries, seed)
         self._pictures = torch.empty((capacity, *rules.shape), dtype=torch.uint8, device=device())
         self._labels = torch.empty((capacity, len(entries[0].truth)), device=device())
         self._next = 0
@@ -123,10 +123,10 @@ class LabelledBatches:
         masks = rules.mask and (any(entry.mask for entry in entries) or bool(self._pictures[..., 3].amax()))
         self._channels = 3 + masks
 
-    def _endless(self, entries: Sequence[Entry], seed: int) -> Iterator[Sample]:
+    def _endless(self, entries: Sequence[Row], seed: int) -> Iterator[Sample]:
         rng = np.random.default_rng([seed, rank()])
         while True:
-            yield from load_entries([entries[i] for i in rng.permutation(len(entries))], self._rules)
+            yield from load_rows(shuffled(entries, rng), self._rules)
 
     def _replace_oldest(self) -> None:
         sample = next(self._samples)

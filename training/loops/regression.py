@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...data.dataset import Row
 from ...data.degrade.camera import resaving
 from ...data.degrade.corruptions import Corruption, degrade
-from ...data.folder import Entry
 from ...runtime.bundle.factors import Axes, Factor
 from ...runtime.bundle.manifest import Preprocessing
 from ..config import Config, EncoderConfig
@@ -68,7 +68,7 @@ def train_encoder(
     rules: Preprocessing,
     factors: Sequence[Factor],
     generator: Generator | None,
-    entries: Sequence[Entry],
+    entries: Sequence[Row],
     stage: Stage,
 ) -> Encoder:
     """With labelled `entries`, a generator adds half as many rows again, which teach the styles alone."""
