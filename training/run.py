@@ -213,8 +213,9 @@ def train(
     """Train into the folder `out`, resuming what is there.
 
     `source` is a labelled folder or several, of which `factors` names the columns to learn; or a preset, a TOML
-    file, a `Config` or a run, whose labelled folders `data` replaces. `without` names parts of the camera variation to leave out. Returns
-    whether the run is ready to export: one with no factors yet stops after its generator.
+    file, a `Config` or a run, whose labelled folders `data` replaces. `without` names parts of the camera
+    variation to leave out. Returns whether the run is ready to export: one with no factors yet
+    stops after its generator.
     """
     columns = {
         "folder": list(map(str, listed(data))),

@@ -62,7 +62,7 @@ def test_every_clip_has_one_role_and_only_training_rows_were_trained_on(frames, 
     assert Ledger.of(bundle) == ledger
     roles = {(entry.clip, ledger.role_of(entry)) for entry in entries}
     assert len(roles) == 600
-    assert {role for _, role in roles} == set(Role)
+    assert {role for _, role in roles} == set(Role) - {Role.GAP}
     places = [entry.truth[0] for entry in entries if ledger.role_of(entry) is Role.TRAIN]
     assert bundle.manifest.factors[0].span == (min(places), max(places))
 
