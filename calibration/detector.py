@@ -1,16 +1,17 @@
 """Fit the out-of-domain check to an engine's summaries."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..runtime.guarantee.domain import LEVEL, Detector
 from ..runtime.guarantee.intervals import Floats
+from .penalty import fit_penalty
 
 _SHRINKAGE = 1e-3
 _CHUNK = 4096  # rows at a time, so that a whole training set is never copied in float64
-_ENOUGH_CLIPS = 300  # from here on, ranks alone resolve the flagging level and keep the drift monitor quiet
+ENOUGH_CLIPS = 300  # from here on, ranks alone resolve the flagging level and keep the drift monitor quiet
 _STORED = 1999  # scores that describe a smaller reference: its least p-value is then 1 / 2000
 _CAUTION = 1.5  # standard errors added to a small reference's p-values, above the flagging level
 
@@ -44,7 +45,7 @@ def reference_scores(scores: Floats, clips: ArrayLike | None) -> NDArray[np.floa
         """The largest score that is left once the top `weight` clips' worth is taken away."""
         return scores[np.searchsorted(above[:-1], np.add(weight, 1e-7))]
 
-    if count >= _ENOUGH_CLIPS:
+    if count >= ENOUGH_CLIPS:
         return below(np.arange(count))
 
     # A few clips may all be easy ones by chance. Each p-value would then be too small, which the drift
@@ -64,14 +65,31 @@ def reference_scores(scores: Floats, clips: ArrayLike | None) -> NDArray[np.floa
     return np.where(rank < 1, np.maximum(tail, ranked), ranked)
 
 
-def fit_detector(summaries: Floats, references: Sequence[tuple[Floats, ArrayLike | None]]) -> Detector:
-    """Fit on `summaries` [n, G], which may be the training rows.
+def fit_detector(
+    summaries: Floats,
+    references: Sequence[tuple[Floats, ArrayLike | None]],
+    outliers: Mapping[str, Floats] | None = None,
+) -> Detector:
+    """Fit on `summaries` [n, G], which may be the training rows, and on those of `outliers` by kind.
 
     Each of `references` is one data source's held-out summaries [m, G] and their clip ids [m], or None
     for independent rows. A clip counts once, whatever its length.
     """
+
+    def ranked(detector: Detector) -> list[Floats]:
+        return [
+            reference_scores(detector.score(rows), clips).astype(np.float32) for rows, clips in references
+        ]
+
     unranked = _whitened(summaries)
-    stored = [
-        reference_scores(np.array([unranked.score(row) for row in rows]), clips) for rows, clips in references
-    ]
-    return Detector(unranked.mean, unranked.whitening, [scores.astype(np.float32) for scores in stored])
+    plain = Detector(unranked.mean, unranked.whitening, ranked(unranked))
+    if not outliers:
+        return plain
+    held_out = np.concatenate([rows for rows, _ in references])
+    penalty = fit_penalty(plain, summaries, held_out, outliers)
+    stored = ranked(Detector(plain.mean, plain.whitening, [], penalty))
+    # A few held-out frames may be all but blank. They keep their ranks, but must not lift the limit over blank ones.
+    for scores in stored:
+        unflagged = scores[max(int(LEVEL * (len(scores) + 1)), 1) - 1 :]
+        np.minimum(unflagged, plain.limit, out=unflagged)
+    return Detector(plain.mean, plain.whitening, stored, penalty)

@@ -48,7 +48,7 @@ class Calibrated:
             return False
         if self.detector is None:
             return True
-        scores = self.detector.score(summaries)
+        scores = self.detector.distance(summaries)
         slack = SCORE_TOLERANCE * self.detector.limit
         return np.allclose(scores, self.entry.probe_scores, rtol=SCORE_TOLERANCE, atol=slack)
 

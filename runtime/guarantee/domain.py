@@ -4,6 +4,7 @@ import io
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,27 +16,57 @@ from .intervals import Floats
 LEVEL = 0.01
 """A frame is flagged when its p-value is at most this."""
 
+_ZERO = np.zeros((), np.float32)  # NumPy would convert a Python number on every call
 
-class Detector:
-    """A Mahalanobis distance, `|(summary - mean) @ whitening|`, ranked among held-out rows' distances.
 
-    `references` holds those distances for each data source. A frame need resemble only one source.
+class Penalty(NamedTuple):
+    """The sum of J terms, `relu(white @ weights + bias - |white|^2 * curvature)`, of a whitened summary.
+
+    A term is 0 but near known outliers: inside a ball, or beyond a plane if it has no curvature.
     """
 
-    def __init__(self, mean: Floats, whitening: Floats, references: Sequence[Floats]) -> None:
+    weights: Floats
+    bias: Floats
+    curvature: Floats
+
+
+class Detector:
+    """A Mahalanobis distance plus a `penalty`, ranked among held-out rows' scores.
+
+    `references` holds those scores for each data source. A frame need resemble only one source.
+    """
+
+    def __init__(
+        self, mean: Floats, whitening: Floats, references: Sequence[Floats], penalty: Penalty | None = None
+    ) -> None:
         self.mean = mean.astype(np.float32)
         self.whitening = whitening.astype(np.float32)
-        self._ones = np.ones(whitening.shape[1], np.float32)  # a dot product is NumPy's quickest sum
+        self.penalty = None if penalty is None else Penalty(*(part.astype(np.float32) for part in penalty))
+        # A dot product with ones is NumPy's quickest sum.
+        self._ones = np.ones(whitening.shape[1], np.float32)
+        self._penalty_ones = np.ones(0 if penalty is None else len(penalty.bias), np.float32)
         self._references: list[list[float]] = [np.sort(scores).tolist() for scores in references]
         # Format 1 may hold under 99 distances. No p-value is then as small as the level, so the largest is the limit.
         self.limit = max(
             (scores[-max(int(LEVEL * (len(scores) + 1)), 1)] for scores in self._references), default=np.inf
         )
 
+    def whitened(self, summaries: Floats) -> Floats:
+        return (summaries - self.mean).dot(self.whitening)
+
+    def distance(self, summaries: Floats) -> Floats:
+        """[..., G] -> [...]: the score less its penalty, which would magnify an engine's rounding."""
+        return np.linalg.norm(self.whitened(summaries), axis=-1)
+
     def score(self, summaries: Floats) -> Floats:
         """[..., G] -> [...]."""
-        white = (summaries - self.mean).dot(self.whitening)
-        return (white * white).dot(self._ones) ** 0.5
+        white = self.whitened(summaries)
+        squared = (white * white).dot(self._ones)
+        if self.penalty is None:
+            return squared**0.5
+        weights, bias, curvature = self.penalty
+        terms = white.dot(weights) + bias - squared[..., None] * curvature
+        return squared**0.5 + np.maximum(terms, _ZERO).dot(self._penalty_ones)
 
     def p_value(self, score: float) -> float:
         """For an in-domain frame, the chance of a p-value of at most p is at most p."""
@@ -43,16 +74,18 @@ class Detector:
 
     def encode(self) -> bytes:
         file = io.BytesIO()
-        np.savez(
-            file, self.mean, self.whitening, *(np.array(scores, np.float32) for scores in self._references)
-        )
+        references = [np.array(scores, np.float32) for scores in self._references]
+        named = {} if self.penalty is None else self.penalty._asdict()
+        np.savez(file, self.mean, self.whitening, *references, **named)
         return file.getvalue()
 
     @staticmethod
     def decode(data: bytes, length: int) -> "Detector":
         try:
-            mean, whitening, *references = np.load(io.BytesIO(data), allow_pickle=False).values()
-            detector = Detector(mean, whitening, references)
+            arrays = dict(np.load(io.BytesIO(data), allow_pickle=False))
+            penalty = Penalty(*map(arrays.pop, Penalty._fields)) if "weights" in arrays else None
+            mean, whitening, *references = arrays.values()
+            detector = Detector(mean, whitening, references, penalty)
             detector.p_value(float(detector.score(np.zeros(length, np.float32))))
         except MemoryError:
             raise
@@ -86,7 +119,7 @@ def verdict(detector: Detector | None, score: float, excluded: bool) -> tuple[bo
     """Whether a row with this `score` is in domain, and its p-value."""
     if detector is None:
         return not excluded, None
-    if excluded:
+    if excluded or math.isnan(score):  # a summary may be so large that its square overflows
         score = math.inf
     return score <= detector.limit, detector.p_value(score)
 
