@@ -1,6 +1,6 @@
 """Adding nodes around an ONNX graph, and running the result."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,14 @@ def shapes_of(model: onnx.ModelProto) -> dict[str, list[int]]:
     }
 
 
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """A node's inputs, and those of the nodes in its body."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _reads(inner)
+
+
 class Editor:
     """Builds a model out of new nodes and the nodes of `source`, in the order in which they are given.
 
@@ -93,7 +101,7 @@ class Editor:
         needed, nodes = set(outputs), []
         for node in reversed(self._nodes):
             if needed.intersection(node.output):
-                needed.update(node.input)
+                needed.update(_reads(node))
                 nodes.append(node)
         graph = helper.make_graph(
             nodes[::-1],
