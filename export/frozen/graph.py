@@ -1,123 +1,130 @@
-"""What `predict` does around the encoder, as ONNX nodes: the crop and resize before, and the calibration after."""
+"""What `predict` and `predict_regions` do around the encoder, as one ONNX graph."""
+
+import copy
 
 import numpy as np
 import onnx
 from onnx import TensorProto
 
-from ...runtime.bundle.graphs import INPUT, OUTPUT
-from ...runtime.bundle.manifest import Preprocessing
+from ...runtime.bundle.graphs import INPUT, OUTPUT, SIDE_INPUT
+from ...runtime.bundle.manifest import Manifest
 from ...runtime.guarantee.calibrated import Calibrated
-from ...runtime.guarantee.intervals import FLOOR
-from ...runtime.inputs.frames import fit_box
-from ...runtime.inputs.resize import Taps, taps
-from ..editing import Editor
+from ...runtime.inputs.frames import box_shares
+from ..editing import Editor, Shape
+from .boxes import box_frames, cut_boxes, shares_of
+from .calibration import all_of, allowed, familiar, finite, intervals
+from .resize import Camera, Resizer, whole_frames
+from .sums import Target
 
 IMAGE = "image"
+BOXES = "boxes"
+INPUTS = "inputs"
 ENDS = ("lower", "point", "upper")
-FLAGS = ("in_domain", "lower_open", "upper_open")
 
 
-def _interpolated(editor: Editor, sums: str, axis: Taps, place: int, rank: int) -> str:
-    """A ReduceSum, since engines fuse a Mul and an Add into one instruction that rounds differently."""
-    pairs = editor.add("Gather", sums, np.stack([axis.before, axis.after]), axis=place)
-    shares = axis.shares.reshape(2, -1, *[1] * (rank - place - 1))
-    return editor.add("ReduceSum", editor.add("Mul", pairs, shares), [place], keepdims=0)
+def _signature(manifest: Manifest, camera: Camera) -> tuple[dict[str, tuple[int, Shape]], ...]:
+    """The inputs and the outputs, in order."""
+    inputs: dict[str, tuple[int, Shape]] = {
+        IMAGE: (TensorProto.UINT8, [1 if camera.boxes else "batch", *camera.shape])
+    }
+    if camera.boxes:
+        inputs[BOXES] = TensorProto.FLOAT, ["batch", 4]
+    if manifest.user_inputs:
+        inputs[INPUTS] = TensorProto.FLOAT, ["batch", len(manifest.user_inputs)]
+    per_factor = ["batch", len(manifest.names)]
+    outputs: dict[str, tuple[int, Shape]] = dict.fromkeys(ENDS, (TensorProto.FLOAT, per_factor))
+    outputs["in_domain"] = TensorProto.BOOL, ["batch"]
+    outputs |= dict.fromkeys(("lower_open", "upper_open"), (TensorProto.BOOL, per_factor))
+    return inputs, outputs
 
 
-def _resized(editor: Editor, x: str, rules: Preprocessing, height: int, width: int) -> str:
-    """The runtime's resize, in the same order of operations, so that every pixel rounds the same way."""
-    rows, columns = fit_box(rules, height, width)
-    down, across = taps(rows.stop - rows.start, rules.height), taps(columns.stop - columns.start, rules.width)
-    top, left = rows.start + down.start, columns.start + across.start
-    kept = across.blocks * across.block
-    x = editor.add("Reshape", x, [-1, height, 3 * width])
-    x = editor.add("Slice", x, [top, 3 * left], [top + down.blocks * down.block, 3 * (left + kept)], [1, 2])
-    x = editor.add(
-        "ReduceSum", editor.add("Reshape", x, [-1, down.blocks, down.block, 3 * kept]), [2], keepdims=0
-    )
-    x = _interpolated(editor, x, down, 1, 3)
-    # These are no longer whole numbers, so the order of the additions matters.
-    x = editor.add("Reshape", x, [-1, rules.height, across.blocks, 3 * across.block])
-    sums, *rest = (editor.add("Slice", x, [3 * i], [3 * i + 3], [3]) for i in range(across.block))
-    for pixel in rest:
-        sums = editor.add("Add", sums, pixel)
-    return editor.add("Round", _interpolated(editor, sums, across, 2, 4))
+def _at_least_one(editor: Editor, rows: str, columns: int) -> str:
+    """A detector may find nothing, and engines fail on an empty batch. So that runs as one row of zeros."""
+    count = editor.add("Max", editor.add("Shape", rows, end=1), [1])
+    return editor.add("Slice", editor.add("Concat", rows, np.zeros((1, columns)), axis=0), [0], count, [0])
 
 
-def _intervals(editor: Editor, output: str, calibrated: Calibrated, tolerance: float) -> None:
-    """`Widener`, and `Interval`'s open ends."""
-    widen, factors = calibrated.widen, calibrated.factors
-    lower, point, upper = (
-        editor.add("Gather", output, places, axis=1) for places in calibrated.layout.quantiles
-    )
-    sides = [editor.add("Max", editor.add("Sub", *pair), FLOOR) for pair in ((point, lower), (upper, point))]
-    if widen.scaling == "multiplicative":
-        sides = [editor.add("Mul", side, widen.lam) for side in sides]
+def _feed_encoder(resizer: Resizer, manifest: Manifest, camera: Camera) -> list[str]:
+    """Add the nodes that give the encoder its inputs. Returns bool [n] tensors: whether the host's were usable."""
+    editor = resizer.editor
+    add = editor.add
+    usable: list[str] = []
+    side_inputs: list[str] = []
+    # TensorRT takes uint8 only straight into a Cast. The encoder's own Cast always receives floats.
+    image = add("Cast", IMAGE, to=TensorProto.FLOAT) if resizer.target == "portable" else IMAGE
+    if camera.boxes:
+        cut = cut_boxes(editor, _at_least_one(editor, BOXES, 4), camera)
+        usable.append(cut.valid)
+        frames = box_frames(resizer, image, cut, camera)
+        shares = shares_of(editor, cut, camera)
     else:
-        sides = [editor.add("Relu", editor.add("Add", side, widen.lam)) for side in sides]
-    padding = editor.add("Mul", editor.add("Add", *sides), tolerance)
-    editor.add("Identity", point, out="point")
-    for i, (name, move, passes) in enumerate(
-        (("lower", "Sub", "LessOrEqual"), ("upper", "Add", "GreaterOrEqual"))
-    ):
-        limits, known = (widen.least, widen.most)[i], np.array([factor.span[i] for factor in factors])
-        end = editor.add(move, point, editor.add("Add", sides[i], padding))
-        end = editor.add("Min", editor.add("Max", end, widen.least), widen.most)
-        editor.add("Where", widen.free[i], limits, end, out=name)
-        can_open = np.array([(factor.least, factor.most)[i] != factor.span[i] for factor in factors])
-        editor.add("And", editor.add(passes, name, known), can_open, out=f"{name}_open")
-
-
-def _domain(editor: Editor, output: str, calibrated: Calibrated) -> None:
-    """A graph cannot raise an error, so an output that is not finite is out of domain."""
-    quantiles = editor.add("Gather", output, calibrated.layout.quantiles.ravel(), axis=1)
-    size = editor.add("ReduceSum", editor.add("Abs", quantiles), [1], keepdims=0)
-    passed = editor.add("Less", size, float(np.finfo(np.float32).max))
-    if (detector := calibrated.detector) is not None:
-        places = calibrated.layout.summary
-        summary = editor.add("Slice", output, [places.start], [places.stop], [1])
-        white = editor.add("MatMul", editor.add("Sub", summary, detector.mean), detector.whitening)
-        score = editor.add("Sqrt", editor.add("ReduceSum", editor.add("Mul", white, white), [1], keepdims=0))
-        editor.add("And", passed, editor.add("LessOrEqual", score, float(detector.limit)))
-    editor.rename_last("in_domain")
+        frames = whole_frames(resizer, image, camera)
+        shape = add("Concat", add("Shape", frames, end=1), [4], axis=0)
+        shares = add("Expand", box_shares(None, camera.height, camera.width), shape)
+    add("Identity", frames, out=f"encoder/{INPUT}")
+    if manifest.reads_boxes:
+        side_inputs.append(shares)
+    if manifest.user_inputs:
+        given = _at_least_one(editor, INPUTS, len(manifest.user_inputs)) if camera.boxes else INPUTS
+        is_number = finite(editor, given)
+        usable.append(all_of(editor, [is_number]))
+        side_inputs.append(add("Where", is_number, given, [each.span[0] for each in manifest.user_inputs]))
+    if side_inputs:
+        add("Concat", *side_inputs, axis=1, out=f"encoder/{SIDE_INPUT}")
+    return usable
 
 
 def frozen_graph(
     encoder: onnx.ModelProto,
-    rules: Preprocessing,
+    manifest: Manifest,
     calibrated: Calibrated,
-    height: int,
-    width: int,
+    camera: Camera,
+    *,
+    target: Target,
+    exact: bool,
     tolerance: float,
 ) -> onnx.ModelProto:
-    """uint8 RGB [batch, height, width, 3] -> `ENDS` and `FLAGS`. Each end is padded by `tolerance` of the width."""
+    """Each end is padded by `tolerance` of the width. With `exact`, every pixel is the runtime's own."""
     encoder = onnx.compose.add_prefix(encoder, "encoder/")
-    editor, count = Editor(encoder, "frozen"), len(calibrated.factors)
-    # TensorRT takes uint8 only straight into a Cast. The encoder's own Cast then receives floats.
-    x = editor.add("Cast", IMAGE, to=TensorProto.FLOAT)
-    if (height, width) != rules.shape[:2]:
-        x = _resized(editor, x, rules, height, width)
-    if rules.mask:
-        editor.add("Pad", x, [0, 0, 0, 0, 0, 0, 0, 1])  # no pixel is missing
-    editor.rename_last(f"encoder/{INPUT}")
+    editor = Editor(encoder, "frozen")
+    checks = _feed_encoder(Resizer(editor, target, manifest.preprocessing, exact), manifest, camera)
     editor.keep(encoder.graph.node)
-    _intervals(editor, f"encoder/{OUTPUT}", calibrated, tolerance)
-    _domain(editor, f"encoder/{OUTPUT}", calibrated)
-    outputs = dict.fromkeys(ENDS, (TensorProto.FLOAT, ["batch", count]))
-    outputs |= {name: (TensorProto.BOOL, ["batch", *[count] * (name != "in_domain")]) for name in FLAGS}
-    return editor.finish({IMAGE: (TensorProto.UINT8, ["batch", height, width, 3])}, outputs)
+    found = intervals(editor, f"encoder/{OUTPUT}", calibrated, tolerance)
+    found["in_domain"] = familiar(editor, f"encoder/{OUTPUT}", calibrated)
+    if manifest.inputs:
+        checks.append(allowed(editor, f"encoder/{SIDE_INPUT}", calibrated))
+    for check in checks:
+        found["in_domain"] = editor.add("And", found["in_domain"], check)
+    for name, tensor in found.items():
+        if camera.boxes:
+            editor.add("Slice", tensor, [0], editor.add("Shape", BOXES, end=1), [0], out=name)
+        else:
+            editor.add("Identity", tensor, out=name)
+    return editor.finish(*_signature(manifest, camera))
 
 
 def packed(frozen: onnx.ModelProto) -> onnx.ModelProto:
-    """The same nodes with the one input and one output that a backend runs: [batch, 3K + 1], as in the probes."""
-    editor, image = Editor(frozen, "packed"), frozen.graph.input[0].type.tensor_type
-    cast, *rest = frozen.graph.node
-    editor.add("Cast", INPUT, to=TensorProto.FLOAT, out=cast.output[0])
-    editor.keep(rest)
-    in_domain = editor.add("Unsqueeze", editor.add("Cast", "in_domain", to=TensorProto.FLOAT), [1])
-    editor.add("Concat", *ENDS, in_domain, axis=1, out=OUTPUT)
-    count = frozen.graph.output[0].type.tensor_type.shape.dim[1].dim_value
-    shape = [axis.dim_param or axis.dim_value for axis in image.shape.dim]
-    return editor.finish(
-        {INPUT: (TensorProto.UINT8, shape)}, {OUTPUT: (TensorProto.FLOAT, ["batch", 3 * count + 1])}
+    """The same nodes as a backend runs them, for the probes.
+
+    `boxes` and `inputs` come side by side as its side input, and its output is [1, 3K + 1].
+    """
+    editor = Editor(frozen, "packed")
+    image, *others = (
+        (value.name, [axis.dim_value or 1 for axis in value.type.tensor_type.shape.dim])
+        for value in frozen.graph.input
     )
+    inputs = {INPUT: (TensorProto.UINT8, image[1])}
+    renamed = {IMAGE: INPUT}
+    columns = 0
+    for name, (_, width) in others:
+        renamed[name] = editor.add("Slice", SIDE_INPUT, [columns], [columns + width], [1])
+        columns += width
+        inputs[SIDE_INPUT] = TensorProto.FLOAT, [1, columns]
+    for node in map(copy.deepcopy, frozen.graph.node):
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        editor.keep([node])
+    in_domain = editor.add("Unsqueeze", editor.add("Cast", "in_domain", to=TensorProto.FLOAT), [1])
+    row = editor.add("Concat", *ENDS, in_domain, axis=1)
+    shape = [1, 3 * frozen.graph.output[0].type.tensor_type.shape.dim[1].dim_value + 1]
+    editor.add("Reshape", row, shape, out=OUTPUT)
+    return editor.finish(inputs, {OUTPUT: (TensorProto.FLOAT, shape)})
