@@ -39,7 +39,7 @@ _ADVICE = f"name its columns {', '.join(BOX)}, or xmin, ymin, xmax, ymax"
 
 def _parts_by_prefix(table: Table) -> dict[str, dict[str, str]]:
     """For each prefix, the column that holds each part of a box."""
-    spelt = {re.sub(r"[\W_]|\b(px|pixels)$|_px$", "", name): name for name in table.columns}
+    spelt = {re.sub(r"[\W_]+(px|pixels)\W*$|[\W_]", "", name): name for name in table.columns}
     found: dict[str, dict[str, str]] = defaultdict(dict)
     for spelling, name in spelt.items():
         if spelling in _PREFIXES[:-1] and any(

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from .table import Table
 
-_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|~/|file:")
+ABSOLUTE = re.compile(r"/|[A-Za-z]:/|~/|file:")
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """As Windows and macOS compare names."""
     return unicodedata.normalize("NFC", name).casefold()
 
@@ -33,13 +33,13 @@ def find_files(table: Table, column: str, folder: Path) -> list[Path | None]:
     def listing(parent: Path) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
         for name in os.listdir(parent) if parent.is_dir() else ():  # noqa: PTH208
-            names.setdefault(_folded(name), []).append(name)
+            names.setdefault(folded(name), []).append(name)
         return names
 
     def in_any_case(parts: list[str]) -> Path | None:
         path = folder
         for part in parts:
-            names = listing(path).get(_folded(part), [])
+            names = listing(path).get(folded(part), [])
             if part not in names and len(names) != 1:
                 return None
             path = path / (part if part in names else names[0])
@@ -51,7 +51,7 @@ def find_files(table: Table, column: str, folder: Path) -> list[Path | None]:
         if _is_file(path := folder / text):
             return path
         parts = [part for part in text.split("/") if part not in ("", ".")]
-        starts = range(len(parts)) if _ABSOLUTE.match(text) else [0]
+        starts = range(len(parts)) if ABSOLUTE.match(text) else [0]
         return next(filter(None, (in_any_case(parts[start:]) for start in starts)), None)
 
     paths = []

@@ -120,10 +120,15 @@ def _records(path: Path, text: str, delimiter: str) -> Iterator[Record]:
         raise InputError(f"{path}, line {line}: this is not CSV ({error}): check its quotes") from error
 
 
+def _looks_like_row(cells: list[str], columns_before: int) -> bool:
+    has_number = any(_NUMBER.fullmatch(cell.strip()) for cell in cells)
+    return len(cells) > 1 and (has_number or len(cells) > columns_before)
+
+
 def _check_quotes(path: Path, line: int, cells: list[str], delimiter: str) -> None:
     """A cell may hold several lines, but not ones that look like rows: a stray quote has swallowed those."""
     for place, cell in enumerate(cells):
-        if any(later.count(delimiter) >= max(place, 1) for later in cell.splitlines()[1:]):
+        if any(_looks_like_row(later.split(delimiter), place) for later in cell.splitlines()[1:]):
             raise InputError(
                 f'{path}, line {line}: a " opens a cell that runs on into the next rows: close it, or remove it'
             )
