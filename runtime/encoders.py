@@ -8,19 +8,23 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from .backends.engines import Engine
+from .backends.engines import Engine, thread_count
 from .bundle.folder import Bundle
 from .bundle.graphs import BATCH, BATCHES, Runner
 from .errors import CalibrationError, EngineWarning, SemintError
 from .guarantee.calibrated import Calibrated
-from .inputs.batches import BLOCK, Pair
+from .guarantee.intervals import Floats
+from .inputs.batches import BLOCK, Pair, with_rows
 from .inputs.device_frames import FrameRunner, Prepared
 from .inputs.frames import Pixels, Region
 from .inputs.images import ImageLike
 from .inputs.layouts import Layout
+from .inputs.preprocess import Regions
 from .inputs.side import Rows
+from .lanes import LANE_BATCH, Frames, quicker_of, run_batch, run_side_by_side
 from .lock import EngineLock
 from .result import Result
+from .worker import Worker
 
 
 class Encoder(NamedTuple):
@@ -49,6 +53,8 @@ def open_encoder(bundle: Bundle, engine: Engine, threads: int | None, batch: int
         raise CalibrationError(f"the bundle has no calibration for {engine}: run {remedy}")
     calibrated = Calibrated(bundle, entry)
     runner = engine.open(bundle, "encoder", threads, batch)
+    if batch == 1 and not engine.on_gpu and thread_count(threads) > 1:
+        runner = quicker_of(runner, partial(engine.open, bundle, "encoder", 1))
     if not calibrated.reproduced_by(runner):
         runner.close()
         raise CalibrationError(
@@ -62,30 +68,44 @@ def _unzipped(prepared: Iterable[Prepared]) -> tuple[Sequence[Pixels], Rows | No
     return frames, None if inputs[0] is None else np.array(inputs)
 
 
+def _sliced(frames: Sequence[Pixels], start: int, stop: int, _: Worker | None) -> Sequence[Pixels]:
+    return frames[start:stop]
+
+
 class Encoders:
     """Frames to results. Batch sizes other than 1 are opened when they are first needed."""
 
     def __init__(self, bundle: Bundle, engine: Engine, threads: int | None) -> None:
         self.single = open_encoder(bundle, engine, threads)
         self.gpu = cast(FrameRunner, self.single.runner) if engine.on_gpu else None
-        self._open = partial(open_encoder, bundle, engine, threads)
-        self._sizes: dict[int, Encoder | None] = {1: self.single}
+        self._open = partial(open_encoder, bundle, engine)
+        self._threads = threads
+        count = thread_count(threads)
+        self.worker = Worker() if count > 1 else None
+        # Two lanes take the place of the largest batch, where a CPU's threads can be halved.
+        self._lane_threads = 0 if engine.on_gpu or count % 2 else count // 2
+        self._sizes: dict[int, list[Encoder]] = {1: [self.single]}
+        self._batches = (1, LANE_BATCH, 2 * LANE_BATCH) if self._lane_threads else BATCHES
         self._lock = EngineLock()
 
-    def _opened(self, batch: int) -> Encoder | None:
-        if batch not in self._sizes:
+    def _opened(self, size: int) -> list[Encoder]:
+        """What runs so many frames at once: one encoder, or two side by side, or none if they fail their probes."""
+        if size not in self._sizes:
             try:
-                self._sizes[batch] = self._open(batch)
+                if self._lane_threads and size > LANE_BATCH:
+                    self._sizes[size] = [self._open(self._lane_threads, LANE_BATCH) for _ in range(2)]
+                else:
+                    self._sizes[size] = [self._open(self._threads, size)]
             except SemintError as error:
-                self._sizes[batch] = None
-                message = f"batches of {batch} run at another size, which is slower, because {error}"
+                self._sizes[size] = []
+                message = f"batches of {size} run at another size, which is slower, because {error}"
                 warnings.warn(message, EngineWarning, stacklevel=5)
-        return self._sizes[batch]
+        return self._sizes[size]
 
-    def _best(self, count: int) -> Encoder:
+    def _best(self, count: int) -> list[Encoder]:
         """For the next of `count` frames. Padding a batch costs a GPU little, and a CPU the full price."""
-        padded = [size for size in BATCHES if size >= count] if self.gpu else []
-        sizes = padded + [size for size in reversed(BATCHES) if size <= count]
+        padded = [size for size in self._batches if size >= count] if self.gpu else []
+        sizes = padded + [size for size in reversed(self._batches) if size <= count]
         return next(filter(None, map(self._opened, sizes)))
 
     def one(self, frame: Pixels, inputs: Rows | None = None) -> Result:
@@ -97,6 +117,20 @@ class Encoders:
             output = runner.run()[0].copy()
         return calibrated.result(output, frame, inputs)
 
+    def _run(
+        self, encoders: list[Encoder], count: int, frames: Frames, inputs: Rows | None
+    ) -> tuple[Floats, Sequence[Pixels] | Pixels, Rows | None]:
+        """The outputs, frames and inputs of as many of `count` rows as `encoders` take."""
+        runners = [encoder.runner for encoder in encoders]
+        if len(runners) == 1:
+            count = min(count, len(runners[0].input))
+            inputs = None if inputs is None else inputs[:count]
+            batch = frames(0, count, self.worker)
+            return run_batch(runners[0], batch, inputs).copy(), batch, inputs
+        count -= count % LANE_BATCH
+        inputs = None if inputs is None else inputs[:count]
+        return *run_side_by_side(runners, cast(Worker, self.worker), count, frames, inputs), inputs
+
     def many(self, prepared: Iterable[Prepared]) -> list[Result]:
         """`prepared` may be advanced under the lock, so it must not run the user's code."""
         prepared = iter(prepared)
@@ -104,21 +138,33 @@ class Encoders:
         waiting = list(islice(prepared, BATCH))
         while waiting:
             with self._lock:
-                runner, calibrated = self._best(len(waiting))
-                part = waiting[: len(runner.input)]
-                del waiting[: len(part)]
-                if self.gpu and len(part) == BATCH:  # further frames are prepared while these run
-                    rows, kept = tee(chain(part, islice(prepared, BLOCK - BATCH)))
+                encoders = self._best(len(waiting))
+                runner, calibrated = encoders[0]
+                if self.gpu and len(runner.input) == len(waiting) == BATCH:
+                    # Further frames are prepared while these run.
+                    rows, kept = tee(chain(waiting, islice(prepared, BLOCK - BATCH)))
                     outputs = cast(FrameRunner, runner).run_rows(rows)
                     frames, inputs = _unzipped(kept)
                 else:
-                    frames, inputs = _unzipped(part)
-                    np.concatenate(frames, out=runner.input[: len(part)].reshape(-1, *frames[0].shape[1:]))
-                    if inputs is not None:
-                        runner.side_inputs[: len(part)] = inputs
-                    outputs = runner.run()[: len(part)].copy()
+                    ready, inputs = _unzipped(waiting)
+                    outputs, frames, inputs = self._run(encoders, len(ready), partial(_sliced, ready), inputs)
             results += calibrated.results(outputs, frames, inputs)
+            del waiting[: len(outputs)]
             waiting += islice(prepared, BATCH - len(waiting))
+        return results
+
+    def regions(self, regions: Regions, inputs: Rows | None) -> list[Result]:
+        """Each batch of boxes is resized by the thread that will run it."""
+        if self.gpu:
+            return self.many(with_rows(regions, inputs))
+        results: list[Result] = []
+        while (done := len(results)) < len(regions):
+            count = min(len(regions) - done, BLOCK)
+            with self._lock:
+                encoders = self._best(count)
+                own = None if inputs is None else inputs[done:]
+                ran = self._run(encoders, count, regions.after(done).frames, own)
+            results += encoders[0].calibrated.results(*ran)
         return results
 
     def on_gpu(
@@ -132,7 +178,7 @@ class Encoders:
     ) -> list[Result]:
         """For a frame that `gpu` takes, and one region or more."""
         with self._lock:
-            runner, calibrated = self._best(len(regions))
+            runner, calibrated = self._best(len(regions))[0]
             outputs, frames = cast(FrameRunner, runner).run_frame(
                 image, mask, layout, regions, stream, inputs
             )
@@ -145,7 +191,7 @@ class Encoders:
         results: list[Result] = []
         while (done := len(results)) < len(pairs):
             with self._lock:
-                runner, calibrated = self._best(min(len(pairs) - done, BATCH))
+                runner, calibrated = self._best(min(len(pairs) - done, BATCH))[0]
                 gpu = cast(FrameRunner, runner)
                 part = slice(done, done + len(runner.input))
                 own = None if inputs is None else inputs[part]
@@ -158,13 +204,15 @@ class Encoders:
 
     def warm(self, batches: bool, shapes: Sequence[tuple[int, ...]], layout: Layout) -> None:
         with self._lock:
-            for runner, _ in filter(None, map(self._opened, BATCHES if batches else (1,))):
+            for runner, _ in chain(*map(self._opened, self._batches if batches else (1,))):
                 for shape in shapes if self.gpu else ():
                     cast(FrameRunner, runner).warm(shape, layout)
 
     def close(self) -> None:
         def free() -> None:
-            for runner, _ in filter(None, self._sizes.values()):
+            for runner, _ in chain(*self._sizes.values()):
                 runner.close()
+            if self.worker is not None:
+                self.worker.close()
 
         self._lock.close(free)

@@ -20,13 +20,14 @@ from .encoders import Encoders
 from .errors import EngineWarning, InputError
 from .inputs.batches import Pair, is_inert, is_stack, paired, prepare_each, unstacked, with_rows
 from .inputs.device_frames import Prepared, is_on_device
-from .inputs.frames import Region, listed_regions
+from .inputs.frames import Pixels, Region, listed_regions
 from .inputs.images import ImageLike, read_mask
 from .inputs.layouts import Layout, buffer_shape
 from .inputs.prefetch import is_file, prefetch
-from .inputs.preprocess import prepare_regions
-from .inputs.side import Inputs, SideInputs
+from .inputs.preprocess import prepare, prepare_regions
+from .inputs.side import Inputs, Rows, SideInputs
 from .result import Result
+from .worker import Worker
 
 
 class Model:
@@ -91,11 +92,19 @@ class Model:
         return False
 
     def _prepared(
-        self, layout: Layout, region: Region | None, image: Any, mask: ImageLike | None, inputs: Inputs | None
+        self,
+        layout: Layout,
+        region: Region | None,
+        image: Any,
+        mask: ImageLike | None,
+        inputs: Inputs | None,
+        worker: Worker | None = None,
     ) -> Prepared:
+        if region is None and inputs is None and not self._side.count:
+            return prepare(self._rules, image, mask, layout, None, worker), None
         crops = prepare_regions(self._rules, image, (region,), mask, layout)
         rows = self._side.rows(inputs, (region,), crops.size)
-        return crops.frames(0, 1)[0], None if rows is None else rows[0]
+        return crops.frames(0, 1, worker)[0], None if rows is None else rows[0]
 
     def predict(
         self,
@@ -117,7 +126,11 @@ class Model:
         if self._for_gpu(image, layout, [region]):
             rows = self._side.rows_for_gpu(inputs, [region], image, layout)
             return self._encoders.on_gpu(image, [region], mask, layout, stream, rows)[0]
-        return self._encoders.one(*self._prepared(layout, region, image, mask, inputs))
+        return self._encoders.one(*self._prepared(layout, region, image, mask, inputs, self._encoders.worker))
+
+    def predict_prepared(self, frame: Pixels, inputs: Rows | None = None) -> Result:
+        """For a frame that is already the encoder's, and all its side inputs [S], as a `Sample` holds them."""
+        return self._encoders.one(frame, inputs if self._side.count else None)
 
     def predict_regions(
         self,
@@ -142,7 +155,7 @@ class Model:
             rows = self._side.rows_for_gpu(inputs, regions, image, layout)
             return self._encoders.on_gpu(image, regions, mask, layout, stream, rows)
         crops = prepare_regions(self._rules, image, regions, mask, layout)
-        return self._encoders.many(with_rows(crops, self._side.rows(inputs, regions, crops.size)))
+        return self._encoders.regions(crops, self._side.rows(inputs, regions, crops.size))
 
     def predict_batch(
         self,
@@ -171,7 +184,8 @@ class Model:
             if on_device:
                 results += self._batch_on_gpu(run, inert, layout, region)
             else:
-                prepared = prepare_each(run, partial(self._prepared, layout, region), self.threads)
+                make = partial(self._prepared, layout, region, worker=self._encoders.worker)
+                prepared = prepare_each(run, make, self.threads)
                 results += self._encoders.many(prepared if inert else list(prepared))
         return results
 

@@ -46,6 +46,10 @@ class Value:
     def __mul__(self, other: "Value | float") -> "Value":
         return self._apply("mul", other)
 
+    def __floordiv__(self, other: "Value | int") -> "Value":
+        """Of numbers that are not negative."""
+        return self._apply("udiv", other)
+
     def __and__(self, other: "Value | int") -> "Value":
         return self._apply("and_", other)
 
@@ -93,6 +97,11 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.store(value.raw, self.code.inttoptr(self.raw, value.raw.type.as_pointer()), align=1)
 
+    def increase(self, amount: "Value | int") -> "Value":
+        """Add to the integer at this address, atomically, and give what it was."""
+        pointer = self.code.inttoptr(self.raw, INDEX.as_pointer())
+        return Value(self.code, self.code.atomic_rmw("add", pointer, self._other(amount), "monotonic"))
+
     def prefetch(self) -> None:
         """Ask for this address to be cached. It need not be valid."""
         pointer = BYTE.as_pointer()
@@ -105,6 +114,11 @@ class Value:
         """The block runs if this comparison holds."""
         with self.code.if_then(self.raw):
             yield
+
+    def stop_here(self) -> None:
+        """Return from the function if this comparison holds."""
+        with self.then():
+            self.code.ret_void()
 
     @contextmanager
     def times(self, step: int = 1) -> Generator["Value"]:

@@ -13,8 +13,6 @@ ROWS = 4
 """How many rows of a frame it makes at once. A sample is then a vector of so many floats."""
 SAMPLE_BYTES = 4 * ROWS
 PIXEL_BYTES = 4 * SAMPLE_BYTES
-OVERRUN = 16
-"""How many bytes it may write past the last frame."""
 
 ZERO = 4
 ORDERS = ((0,), (0, 1), (0, 1, 2), (2, 1, 0), (0, 1, 2, 3), (0, 1, 2, ZERO), (2, 1, 0, ZERO))
@@ -36,13 +34,13 @@ class Axis(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """One box of one plane: `length` bytes of each row from `source`, at least a chunk, and the first `skip` unused.
+    """One box of one plane: `length` bytes of each row from `start`, at least a chunk, and the first `skip` unused.
 
     Rows are `pitch` apart, and pixels `step`. `rows` and `columns` are the addresses of an `Axis` each.
     `colours` is the address of a `colour_table`, or 0 to keep the channels as they are.
     """
 
-    source: Field
+    start: Field
     pitch: Field
     length: Field
     skip: Field
@@ -54,7 +52,7 @@ class Crop(NamedTuple):
 
 
 class Job(NamedTuple):
-    """`count` frames, written from `out`, with channels in `ORDERS[order]`. Each is the sum of `planes` crops.
+    """`count` frames, with channels in `ORDERS[order]`. Each is the sum of `planes` crops.
 
     The `Crop`s follow this record: all those of the first plane, and then those of the next.
     """
@@ -64,8 +62,6 @@ class Job(NamedTuple):
     height: Field
     width: Field
     order: Field
-    out: Field
-    scratch: Field
 
 
 class Scratch(NamedTuple):

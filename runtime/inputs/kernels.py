@@ -31,6 +31,10 @@ _SPAN = 2 * ROWS
 """The most blocks that four rows read, since neighbouring rows are under two blocks apart."""
 _SHORT_ROWS = 257
 """The most rows whose sum fits in 16 bits, in which adding is twice as fast."""
+_SHARE = 6
+"""A thread claims about a sixth of the strips that are free."""
+_LEFT = 2
+"""The strips that a helping thread leaves, so that it finishes first and the caller need not sleep."""
 
 
 def _read(kind: type[Record], address: Value) -> Record:
@@ -58,15 +62,15 @@ def _interleaved(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value) -> None:
+def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value, direction: Value) -> None:
     """Four rows from `top`, at the crop's own width, to `scratch.line`. A chunk's `sums` never leave the cache."""
     axis = _read(Axis, crop.rows)
     ys = [(top + row).at_most(job.height - 1) for row in range(ROWS)]
     first = _index(axis.before, ys[0])
     blocks = _index(axis.after, ys[-1]) - first + 1
     block_pitch = axis.block * crop.pitch
-    source = crop.source + axis.start * crop.pitch + first * block_pitch
-    ahead = (blocks - 1) * block_pitch  # to the rows that the next four will read
+    source = crop.start + axis.start * crop.pitch + first * block_pitch
+    ahead = (blocks - 1) * block_pitch * direction  # to the rows that the next strip will read
     sides = (axis.before, axis.before_shares), (axis.after, axis.after_shares)
     taps = [
         [
@@ -140,7 +144,7 @@ def _add_colours(job: Job, scratch: Scratch, crop: Crop, is_first: Value) -> Non
             total.store(total.load(_FLOATS) + sample.pick([*range(ROWS)] * 4) * weights)
 
 
-def _write_rows(job: Job, scratch: Scratch, pixels: Value, first_row: Value, count: Value) -> None:
+def _write_rows(job: Job, scratch: Scratch, pixels: Value, frames: Value, first: Value, count: Value) -> None:
     """Round `pixels` to `count` rows of bytes, four pixels at a time, through `scratch.blocks`."""
     with job.width.times(4) as x:
         words = []
@@ -150,34 +154,64 @@ def _write_rows(job: Job, scratch: Scratch, pixels: Value, first_row: Value, cou
             words.append(((value + 2.0**23).cast("bitcast", vector(WORD, _LANES)) & 255) << 8 * i)
         by_row = [channel * ROWS + row for row in range(ROWS) for channel in range(4)]
         (scratch.blocks + x * 16).store((words[0] | words[1] | words[2] | words[3]).pick(by_row))
+    whole = job.width & -4
     for number, order in enumerate(ORDERS):
         by_pixel = [16 if channel == ZERO else 4 * channel + i for i in range(4) for channel in order]
-        by_pixel += [16] * (16 - len(by_pixel))
         with job.order.compare("==", number).then(), count.times() as row:
-            out = job.out + (first_row + row) * job.width * len(order)
+            out = frames + (first + row) * job.width * len(order)
             with job.width.times(4) as x:
-                four = (scratch.blocks + x * 16 + row * 16).load(vector(BYTE, 16))
-                (out + x * len(order)).store(four.pick(by_pixel))
+                four = (scratch.blocks + x * 16 + row * 16).load(vector(BYTE, 16)).pick(by_pixel)
+                # The last few pixels go by way of scratch, so as not to run into another thread's row.
+                (out + x * len(order)).unless(x.compare("==", whole), scratch.line).store(four)
+            with whole.compare("<", job.width).then(), ((job.width - whole) * len(order)).times() as byte:
+                (out + whole * len(order) + byte).store((scratch.line + byte).load(BYTE))
 
 
-def resample(address: Value) -> None:
-    """Do the `Job` at this address."""
-    sums = address.reserve(_SPAN * 4 * CHUNK)
-    job = _read(Job, address)
-    scratch = Scratch.at(job.scratch, job.width)
-    crops = address + FIELD_BYTES * len(Job._fields)
+def _claim(claimed: Value, strips: Value, helping: Value) -> Value:
+    """How many more strips are this thread's. If none are, the kernel returns."""
+    free = strips - claimed.increase(0)
+    free.compare("<=", helping * _LEFT).stop_here()
+    wanted = free // _SHARE + 1  # few claims, since each moves a cache line between cores
+    granted = wanted.at_most(strips - claimed.increase(wanted))
+    granted.compare("<=", 0).stop_here()
+    return granted
+
+
+def resample(
+    records: Value, source: Value, out: Value, memory: Value, claimed: Value, helping: Value
+) -> None:
+    """Do the `Job` in `records`, in strips of four rows. Its crops start from `source`, and `memory` is scratch.
+
+    Two threads may share a job, and count the strips that they take at `claimed`, from zero. For one of them
+    `helping` is 1, and it works back from the last strip until the two nearly meet.
+    """
+    sums = records.reserve(_SPAN * 4 * CHUNK)
+    owned = records.reserve(FIELD_BYTES)  # how many strips this thread has claimed
+    owned.store(records.constant(0))
+    job = _read(Job, records)
+    crops = records + FIELD_BYTES * len(Job._fields)
     coloured = _read(Crop, crops).colours.compare("!=", 0)
-    with job.count.times() as frame, job.height.times(ROWS) as top:
+    scratch = Scratch.at(memory, job.width)
+    backwards = helping.compare("!=", 0)
+    direction = helping.constant(1).unless(backwards, -1)
+    in_frame = (job.height + (ROWS - 1)) // ROWS
+    strips = job.count * in_frame
+    with strips.times() as done:
+        with done.compare("==", owned.load(INDEX)).then():
+            owned.store(done + _claim(claimed, strips, helping))
+        strip = done.unless(backwards, strips - done - 1)
+        frame = strip // in_frame
+        top = (strip - frame * in_frame) * ROWS
         with job.planes.times() as plane:
             crop = _read(Crop, crops + (plane * job.count + frame) * (FIELD_BYTES * len(Crop._fields)))
-            _resize_down(job, scratch, crop, top, sums)
+            _resize_down(job, scratch, crop._replace(start=source + crop.start), top, sums, direction)
             for relation, channels, lanes in (("==", 1, ROWS), ("==", 2, 2 * ROWS), (">", 2, 4 * ROWS)):
                 with crop.channels.compare(relation, channels).then():
                     _resize_across(job, scratch, crop, lanes)
             with coloured.then():
                 _add_colours(job, scratch, crop, plane.compare("==", 0))
         pixels = scratch.pixels.unless(coloured, scratch.totals)
-        _write_rows(job, scratch, pixels, frame * job.height + top, (job.height - top).at_most(ROWS))
+        _write_rows(job, scratch, pixels, out, frame * job.height + top, (job.height - top).at_most(ROWS))
 
 
 def widen(source: Value, count: Value, out: Value) -> None:

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from ..bundle.manifest import Preprocessing
 from ..errors import InputError
+from ..worker import Worker
 from .frames import Mask, Pixels, Region, fit_box, fit_mask, mark_missing
 from .images import ImageLike, check_layout, read_image, read_mask
 from .jobs import ZERO
 from .layouts import Box, Layout, Picture, describe, is_yuv
-from .resize import Samples, resample
+from .resize import Plan, Samples, copy_rgb, is_readable, resample
 
 _AT_ONCE = 4
-"""How many regions are resized in one step, while an engine may be running the last ones."""
+"""How many regions are resized in one step. Their frames share an allocation."""
 
 
 def missing_pixels(rules: Preprocessing, masks: list[Mask], shape: tuple[int, ...], box: Box) -> Mask | None:
@@ -83,10 +86,14 @@ class Regions:
         for start in range(0, len(self.boxes), _AT_ONCE):
             yield from self.frames(start, start + _AT_ONCE)
 
-    def frames(self, start: int, stop: int) -> Pixels:
+    def after(self, count: int) -> "Regions":
+        """Without the first `count` boxes."""
+        return replace(self, boxes=self.boxes[count:]) if count else self
+
+    def frames(self, start: int, stop: int, worker: Worker | None = None) -> Pixels:
         """New frames for these boxes, in one array."""
         boxes = self.boxes[start:stop]
-        frames = resample(self.planes, boxes, (self.rules.height, self.rules.width), self.order)
+        frames = resample(self.planes, boxes, (self.rules.height, self.rules.width), self.order, worker)
         if self.masks:
             for frame, box in zip(frames, boxes, strict=True):
                 missing = missing_pixels(self.rules, self.masks, self.size, box)
@@ -117,12 +124,39 @@ def prepare_regions(
     return Regions(rules, (picture.height, picture.width), boxes, planes, order, masks)
 
 
+@lru_cache(maxsize=64)
+def _camera_plan(
+    height: int,
+    width: int,
+    mask: bool,
+    fit: Any,
+    layout: Layout,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+) -> Plan | None:
+    """For the whole of a contiguous array. A camera repeats one, so it is checked and planned once."""
+    rules = Preprocessing(width=width, height=height, mask=mask, fit=fit)
+    whole = prepare_regions(rules, np.empty(shape, dtype), (None,), None, layout)
+    if not all(map(is_readable, whole.planes)):
+        return None
+    return Plan(whole.planes, whole.boxes, (height, width), whole.order)
+
+
 def prepare(
     rules: Preprocessing,
     image: ImageLike,
     mask: ImageLike | None = None,
     layout: Layout = "rgb",
     region: Region | None = None,
+    worker: Worker | None = None,
 ) -> Pixels:
     """A new uint8 frame of `rules.shape`."""
-    return prepare_regions(rules, image, (region,), mask, layout).frames(0, 1)[0]
+    if mask is None and region is None and type(image) is np.ndarray and image.flags.c_contiguous:
+        plan = _camera_plan(
+            rules.height, rules.width, rules.mask, rules.fit, layout, image.shape, image.dtype
+        )
+        if layout == "rgb" and image.shape == (rules.height, rules.width, 3):
+            return copy_rgb(image, np.empty(rules.shape, np.uint8))
+        if plan is not None:
+            return plan.run(image.ctypes.data, worker)[0]
+    return prepare_regions(rules, image, (region,), mask, layout).frames(0, 1, worker)[0]

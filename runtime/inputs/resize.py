@@ -7,7 +7,7 @@ the definition, from which the host's kernel, the GPU's graph and a frozen model
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import chain
@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .jobs import CHUNK, OFFSET_ROW, ORDERS, OVERRUN, Axis, Crop, Job, scratch_bytes
+from ..worker import Worker
+from .jobs import CHUNK, OFFSET_ROW, ORDERS, Axis, Crop, Job, scratch_bytes
 
 Pixels = NDArray[np.uint8]
 Size = int | tuple[int, int]
@@ -24,6 +25,9 @@ Size = int | tuple[int, int]
 Box = tuple[slice, slice]
 """Rows and columns."""
 Matrix = NDArray[np.float32]
+
+_WORTH_SHARING = 1 << 20
+"""Bytes. Fewer are read by one core in about the time that a second takes to wake."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ def weights(length: int, size: int) -> NDArray[np.float32]:
 
 
 class Kernels(NamedTuple):
-    resample: Callable[[bytes], None]
+    resample: Callable[[bytes, int, int, int, int, int], None]
     widen: Callable[[int, int, int], None]
 
 
@@ -111,8 +115,11 @@ def colour_table(colours: Matrix, offset: Matrix | float = 0) -> Matrix:
     return table
 
 
-def _is_readable(values: Pixels) -> bool:
-    """Whether the kernel can read them where they lie."""
+def is_readable(plane: Samples) -> bool:
+    """Whether a `Plan` can read it where it lies."""
+    values = plane.values
+    if values.dtype.type is not np.uint8 or values.shape[2] > 4:
+        raise ValueError(f"cannot resize {values.dtype} {values.shape}")
     _, width, channels = values.shape
     _, step, channel_step = values.strides
     return channels <= step <= 4 and (channels == 1 or channel_step == 1) and (width - 1) * step >= CHUNK
@@ -131,60 +138,90 @@ def _copied(plane: Samples, box: Box) -> Samples:
     return plane._replace(values=values)
 
 
-def _crops(plane: Samples, boxes: Sequence[Box], size: tuple[int, int], alive: list[Taps]) -> list[Crop]:
-    """They point to taps, which `alive` holds, since another thread may push them out of their cache."""
-    values = plane.values
-    height, width, channels = values.shape
-    pitch, step, _ = values.strides
-    down, across = plane.step
-    source = values.ctypes.data
-    row_length = (width - 1) * step + channels
-    colours = 0 if plane.colours is None else _address(plane.colours)
-    crops = []
-    for rows, columns in boxes:
-        top, bottom = rows.start // down, rows.stop // down
-        left, right = columns.start // across, columns.stop // across
-        if not (0 <= top < bottom <= height and 0 <= left < right <= width):
-            raise ValueError(
-                f"cannot resize rows {top}:{bottom} and columns {left}:{right} of {values.shape}"
+class Plan:
+    """How to make a frame of `size` from each box: the sum of its resized planes, with channels in `order`.
+
+    It holds where the planes lie from the first one's address, so it serves every buffer that is laid out alike.
+    """
+
+    def __init__(
+        self, planes: Sequence[Samples], boxes: Sequence[Box], size: tuple[int, int], order: tuple[int, ...]
+    ) -> None:
+        self._shape = len(boxes), *size, len(order)
+        if not all(self._shape):
+            raise ValueError(f"cannot resize {len(boxes)} boxes to {size}")
+        self._pointed_to: list[object] = []
+        self._longest = self._bytes_read = 0
+        self.address = planes[0].values.ctypes.data
+        numbers = [*Job(len(boxes), len(planes), *size, ORDERS.index(order))]
+        for plane in planes:
+            numbers += chain.from_iterable(self._crops(plane, boxes, size))
+        self._records = struct.pack(f"{len(numbers)}q", *numbers)
+        self._scratch_bytes = scratch_bytes(size[1], self._longest)
+
+    def _crops(self, plane: Samples, boxes: Sequence[Box], size: tuple[int, int]) -> Iterator[Crop]:
+        values = plane.values
+        height, width, channels = values.shape
+        pitch, step, _ = values.strides
+        down, across = plane.step
+        offset = values.ctypes.data - self.address
+        row_length = (width - 1) * step + channels
+        colours = 0 if plane.colours is None else _address(plane.colours)
+        self._pointed_to.append(plane.colours)
+        for rows, columns in boxes:
+            top, bottom = rows.start // down, rows.stop // down
+            left, right = columns.start // across, columns.stop // across
+            if not (0 <= top < bottom <= height and 0 <= left < right <= width):
+                raise ValueError(f"rows {top}:{bottom} and columns {left}:{right} are not in {values.shape}")
+            vertical = taps(bottom - top, size[0])
+            horizontal = taps(right - left, size[1])
+            self._pointed_to += vertical, horizontal
+            length = max((right - left - 1) * step + channels, CHUNK)
+            # A narrow box at the right edge is read from further left.
+            skip = max(left * step + length - row_length, 0)
+            start = offset + top * pitch + left * step - skip
+            self._longest = max(self._longest, length)
+            self._bytes_read += (bottom - top) * length
+            yield Crop(
+                start, pitch, length, skip, step, channels, vertical.address, horizontal.address, colours
             )
-        vertical = taps(bottom - top, size[0])
-        horizontal = taps(right - left, size[1])
-        alive += vertical, horizontal
-        length = max((right - left - 1) * step + channels, CHUNK)
-        skip = max(
-            left * step + length - row_length, 0
-        )  # a narrow box at the right edge is read from further left
-        start = source + top * pitch + left * step - skip
-        crops.append(
-            Crop(start, pitch, length, skip, step, channels, vertical.address, horizontal.address, colours)
-        )
-    return crops
+
+    def run(self, address: int, worker: Worker | None = None) -> Pixels:
+        """New frames [boxes, *size, channels], from the planes of which the first lies at `address`."""
+        out = np.empty(self._shape, np.uint8)
+        claimed = ctypes.c_int64()
+
+        def work(helping: int) -> None:
+            scratch = np.empty(self._scratch_bytes, np.uint8)
+            compiled().resample(
+                self._records, address, _address(out), _address(scratch), ctypes.addressof(claimed), helping
+            )
+
+        if worker is None or self._bytes_read < _WORTH_SHARING:
+            work(0)
+        else:
+            worker.both(lambda: work(0), lambda: work(1))
+        return out
 
 
 def resample(
-    planes: Sequence[Samples], boxes: Sequence[Box], size: tuple[int, int], order: tuple[int, ...]
+    planes: Sequence[Samples],
+    boxes: Sequence[Box],
+    size: tuple[int, int],
+    order: tuple[int, ...],
+    worker: Worker | None = None,
 ) -> Pixels:
-    """New frames [boxes, *size, channels], each the sum of a box's resized planes. `order` is one of `ORDERS`."""
-    height, width = size
-    for plane in planes:
-        values = plane.values
-        if values.dtype.type is not np.uint8 or values.shape[2] > 4 or not (boxes and height and width):
-            raise ValueError(f"cannot resize {len(boxes)} boxes of {values.dtype} {values.shape} to {size}")
-        if not _is_readable(values):
-            frames = []
-            for box in boxes:
-                moved = slice(0, box[0].stop - box[0].start), slice(0, box[1].stop - box[1].start)
-                frames.append(resample([_copied(each, box) for each in planes], [moved], size, order))
-            return np.concatenate(frames)
-
-    alive: list[Taps] = []
-    crops = [crop for plane in planes for crop in _crops(plane, boxes, size, alive)]
-    out = np.empty(len(boxes) * height * width * len(order) + OVERRUN, np.uint8)
-    scratch = np.empty(scratch_bytes(width, max(crop.length for crop in crops)), np.uint8)
-    job = Job(len(boxes), len(planes), height, width, ORDERS.index(order), _address(out), _address(scratch))
-    compiled().resample(struct.pack(f"{len(job) + len(crops) * len(Crop._fields)}q", *job, *chain(*crops)))
-    return np.ndarray((len(boxes), height, width, len(order)), np.uint8, out)
+    """Make a `Plan` and run it, for planes with any strides."""
+    if all(map(is_readable, planes)):
+        plan = Plan(planes, boxes, size, order)
+        return plan.run(plan.address, worker)
+    frames = []
+    for rows, columns in boxes:
+        copies = [_copied(plane, (rows, columns)) for plane in planes]
+        moved = slice(0, rows.stop - rows.start), slice(0, columns.stop - columns.start)
+        plan = Plan(copies, [moved], size, order)
+        frames.append(plan.run(plan.address, worker))
+    return np.concatenate(frames)
 
 
 def resize(pixels: Pixels, size: Size) -> Pixels:

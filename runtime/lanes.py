@@ -1,0 +1,87 @@
+"""How a CPU's threads are spent on an encoder.
+
+A small network's layers end too soon to be worth dividing among threads. So one frame may be quickest on one
+thread, and many frames on two runners that work side by side, each on frames of its own.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .bundle.graphs import Runner
+from .inputs.frames import Pixels
+from .inputs.side import Rows
+from .worker import Worker
+
+Frames = Callable[[int, int, Worker | None], Sequence[Pixels] | Pixels]
+"""Makes the frames from a start to a stop, with a worker's help if one is free."""
+
+LANE_BATCH = 4
+"""The batch size of each of the two runners."""
+
+_BRIEF = 0.0004
+"""Seconds. A run that takes longer on several threads is not tried on one."""
+_TRIALS = 15
+
+
+def _run_time(runner: Runner) -> float:
+    """The median of a few runs, or one run that is far from brief."""
+    times: list[float] = []
+    for _ in range(_TRIALS):
+        start = time.perf_counter()
+        runner.run()
+        times.append(time.perf_counter() - start)
+        if min(times) > 10 * _BRIEF:
+            break
+    return float(np.median(times))
+
+
+def quicker_of(threaded: Runner, open_unthreaded: Callable[[], Runner]) -> Runner:
+    """Whichever is quicker on this CPU. The other is closed."""
+    threaded_time = _run_time(threaded)
+    if threaded_time > _BRIEF:
+        return threaded
+    unthreaded = open_unthreaded()
+    if _run_time(unthreaded) > 1.1 * threaded_time:  # a tie goes to the one with no threads to wake
+        unthreaded.close()
+        return threaded
+    threaded.close()
+    return unthreaded
+
+
+def run_batch(runner: Runner, frames: Sequence[Pixels] | Pixels, inputs: Rows | None) -> NDArray[Any]:
+    """Up to one batch. The output is in the runner's buffer."""
+    if isinstance(frames, np.ndarray):
+        runner.input[: len(frames)] = frames
+    else:
+        np.concatenate(frames, out=runner.input[: len(frames)].reshape(-1, *frames[0].shape[1:]))
+    if inputs is not None:
+        runner.side_inputs[: len(frames)] = inputs
+    return runner.run()[: len(frames)]
+
+
+def run_side_by_side(
+    runners: Sequence[Runner],
+    worker: Worker,
+    count: int,
+    frames: Frames,
+    inputs: Rows | None,
+) -> tuple[NDArray[Any], list[Pixels]]:
+    """The outputs and the frames of `count` rows, in whole batches. Each lane makes its own frames."""
+    starts = iter(range(0, count, LANE_BATCH))
+    made: list[Any] = [None] * count
+    outputs: list[Any] = [None] * (count // LANE_BATCH)
+
+    def lane(runner: Runner) -> None:
+        for start in starts:
+            stop = start + LANE_BATCH
+            batch = frames(start, stop, None)
+            own = None if inputs is None else inputs[start:stop]
+            outputs[start // LANE_BATCH] = run_batch(runner, batch, own).copy()
+            made[start:stop] = batch
+
+    worker.both(lambda: lane(runners[0]), lambda: lane(runners[1]))
+    return np.concatenate(outputs), made
