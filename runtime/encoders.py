@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, tee
 from typing import Any, NamedTuple, cast
@@ -21,7 +22,7 @@ from .inputs.images import ImageLike
 from .inputs.layouts import Layout
 from .inputs.preprocess import Regions
 from .inputs.side import Rows
-from .lanes import LANE_BATCH, Frames, quicker_of, run_batch, run_side_by_side
+from .lanes import LANE_BATCH, Frames, is_brief, keeps_up, run_batch, run_side_by_side
 from .lock import EngineLock
 from .result import Result
 from .worker import Worker
@@ -53,13 +54,17 @@ def open_encoder(bundle: Bundle, engine: Engine, threads: int | None, batch: int
         raise CalibrationError(f"the bundle has no calibration for {engine}: run {remedy}")
     calibrated = Calibrated(bundle, entry)
     runner = engine.open(bundle, "encoder", threads, batch)
-    if batch == 1 and not engine.on_gpu and thread_count(threads) > 1:
-        runner = quicker_of(runner, partial(engine.open, bundle, "encoder", 1))
     if not calibrated.reproduced_by(runner):
         runner.close()
         raise CalibrationError(
             f"{engine} gives other outputs here than when it was calibrated ({entry.version}): run {remedy}"
         )
+    if batch == 1 and not engine.on_gpu and thread_count(threads) > 1 and is_brief(runner):
+        unthreaded = engine.open(bundle, "encoder", 1)
+        if keeps_up(unthreaded, runner) and calibrated.reproduced_by(unthreaded):
+            runner.close()
+            return Encoder(unthreaded, calibrated)
+        unthreaded.close()
     return Encoder(runner, calibrated)
 
 
@@ -82,31 +87,37 @@ class Encoders:
         self._threads = threads
         count = thread_count(threads)
         self.worker = Worker() if count > 1 else None
-        # Two lanes take the place of the largest batch, where a CPU's threads can be halved.
         self._lane_threads = 0 if engine.on_gpu or count % 2 else count // 2
-        self._sizes: dict[int, list[Encoder]] = {1: [self.single]}
-        self._batches = (1, LANE_BATCH, 2 * LANE_BATCH) if self._lane_threads else BATCHES
+        self._lanes: list[Encoder] | None = None
+        self._sizes: dict[int, Encoder | None] = {1: self.single}
         self._lock = EngineLock()
 
-    def _opened(self, size: int) -> list[Encoder]:
-        """What runs so many frames at once: one encoder, or two side by side, or none if they fail their probes."""
-        if size not in self._sizes:
+    def _opened(self, batch: int) -> Encoder | None:
+        if batch not in self._sizes:
             try:
-                if self._lane_threads and size > LANE_BATCH:
-                    self._sizes[size] = [self._open(self._lane_threads, LANE_BATCH) for _ in range(2)]
-                else:
-                    self._sizes[size] = [self._open(self._threads, size)]
+                self._sizes[batch] = self._open(self._threads, batch)
             except SemintError as error:
-                self._sizes[size] = []
-                message = f"batches of {size} run at another size, which is slower, because {error}"
+                self._sizes[batch] = None
+                message = f"batches of {batch} run at another size, which is slower, because {error}"
                 warnings.warn(message, EngineWarning, stacklevel=5)
-        return self._sizes[size]
+        return self._sizes[batch]
+
+    def _side_by_side(self) -> list[Encoder]:
+        """Two encoders with half a CPU's threads each, which take the place of the largest batch, or else none."""
+        if self._lanes is None:
+            self._lanes = []
+            if self._lane_threads:
+                with suppress(SemintError):  # bf16 rounds otherwise on other threads, and may fail its probes
+                    self._lanes = [self._open(self._lane_threads, LANE_BATCH) for _ in range(2)]
+        return self._lanes
 
     def _best(self, count: int) -> list[Encoder]:
         """For the next of `count` frames. Padding a batch costs a GPU little, and a CPU the full price."""
-        padded = [size for size in self._batches if size >= count] if self.gpu else []
-        sizes = padded + [size for size in reversed(self._batches) if size <= count]
-        return next(filter(None, map(self._opened, sizes)))
+        if count >= 2 * LANE_BATCH and (lanes := self._side_by_side()):
+            return lanes
+        padded = [size for size in BATCHES if size >= count] if self.gpu else []
+        sizes = padded + [size for size in reversed(BATCHES) if size <= count]
+        return [next(filter(None, map(self._opened, sizes)))]
 
     def one(self, frame: Pixels, inputs: Rows | None = None) -> Result:
         runner, calibrated = self.single
@@ -204,13 +215,13 @@ class Encoders:
 
     def warm(self, batches: bool, shapes: Sequence[tuple[int, ...]], layout: Layout) -> None:
         with self._lock:
-            for runner, _ in chain(*map(self._opened, self._batches if batches else (1,))):
+            for runner, _ in (self._best(count)[0] for count in (BATCHES if batches else (1,))):
                 for shape in shapes if self.gpu else ():
                     cast(FrameRunner, runner).warm(shape, layout)
 
     def close(self) -> None:
         def free() -> None:
-            for runner, _ in chain(*self._sizes.values()):
+            for runner, _ in filter(None, [*self._sizes.values(), *(self._lanes or ())]):
                 runner.close()
             if self.worker is not None:
                 self.worker.close()

@@ -22,8 +22,7 @@ Frames = Callable[[int, int, Worker | None], Sequence[Pixels] | Pixels]
 LANE_BATCH = 4
 """The batch size of each of the two runners."""
 
-_BRIEF = 0.0004
-"""Seconds. A run that takes longer on several threads is not tried on one."""
+_BRIEF = 0.0004  # s
 _TRIALS = 15
 
 
@@ -39,17 +38,14 @@ def _run_time(runner: Runner) -> float:
     return float(np.median(times))
 
 
-def quicker_of(threaded: Runner, open_unthreaded: Callable[[], Runner]) -> Runner:
-    """Whichever is quicker on this CPU. The other is closed."""
-    threaded_time = _run_time(threaded)
-    if threaded_time > _BRIEF:
-        return threaded
-    unthreaded = open_unthreaded()
-    if _run_time(unthreaded) > 1.1 * threaded_time:  # a tie goes to the one with no threads to wake
-        unthreaded.close()
-        return threaded
-    threaded.close()
-    return unthreaded
+def is_brief(runner: Runner) -> bool:
+    """Whether one thread is worth trying."""
+    return _run_time(runner) <= _BRIEF
+
+
+def keeps_up(unthreaded: Runner, threaded: Runner) -> bool:
+    """A near tie goes to the runner that has no threads to wake after a camera's pause."""
+    return _run_time(unthreaded) <= 1.1 * _run_time(threaded)
 
 
 def run_batch(runner: Runner, frames: Sequence[Pixels] | Pixels, inputs: Rows | None) -> NDArray[Any]:
