@@ -157,7 +157,7 @@ def read_folder(
     identities = _identities(table, shown, ledger)
     clips = table_clips(table, place, shown, roles, clip_frames)
     corruptions = table.text("corruption")
-    labelled = (~np.isnan(truth).all(1)).tolist()
+    labelled = (np.isfinite(truth).sum(1) > 0).tolist()
     rows = [
         Row(
             file=picture.file,

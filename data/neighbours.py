@@ -81,7 +81,7 @@ def check_independent(place: str, rows: Sequence[Row], judged_clips: set[str]) -
 
 
 def _one_of(choices: Sequence[int], rng: np.random.Generator) -> int:
-    return choices[rng.integers(len(choices))]
+    return choices[int(rng.integers(len(choices)))]
 
 
 def _refusal(place: str, first: Row, second: Row) -> str:

@@ -66,7 +66,7 @@ def _for_encoder(
     if rarest < len(clips):
         needed = math.ceil(needed * _SPARE_FOR_MISSING_LABELS * len(clips) / rarest)
     tests = Role.TEST not in given and None in given
-    counts = dict.fromkeys((Role.TUNE, Role.CALIBRATE, Role.TEST), 0)
+    counts = {Role.TUNE: 0, Role.CALIBRATE: 0, Role.TEST: 0}
     if Role.CALIBRATE not in given or None in given:
         wanted = max(round(_CALIBRATION_SHARE * (len(clips) - _count(clips, Role.TEST))), needed)
         aside = _set_recordings_aside(clips, needs, rng)

@@ -103,7 +103,7 @@ def _clips(dataset: Dataset, ledger: Ledger, needs: Needs) -> list[Clip]:
         role, is_open = _first_role(given, known, needs)
         if given is not None and given >= Role.CALIBRATE > role:
             overruled += len(rows)
-        labels = ~np.isnan([row.truth for row in rows]).all(0)
+        labels = np.isfinite([row.truth for row in rows]).sum(0) > 0
         pictures = len({(row.file, row.frame) for row in rows})
         clips.append(Clip(name, rows[0].recording, pictures, labels, role, known is None, is_open))
     if overruled:

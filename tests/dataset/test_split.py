@@ -235,8 +235,8 @@ def test_a_new_folder_calibrates_beside_the_old_and_is_held_out_only_if_its_reco
             pool,
             range(800, FRAMES),
             sequence=lambda i: i // SCENE - 100,
-            recording=lambda i: name,
-        )  # noqa: B023
+            recording=lambda i, name=name: name,
+        )
         both = splitting([old, new], "calibrate", trained.ledger)
         assert roles(both).items() > roles(trained).items()
         assert Counter(role for i, role in roles(both).items() if i >= 800)[Role.CALIBRATE] >= 180
