@@ -10,9 +10,9 @@ from onnx import GraphProto, TensorProto, helper
 from ...runtime.inputs.frames import fit_box
 from ...runtime.inputs.layouts import Plane
 from ...runtime.inputs.resize import taps
-from ..editing import Editor, Operand
+from ..editing import Editor
 from .calibration import all_of
-from .resize import Camera, Resizer
+from .resize import Camera, Resizer, first_row
 
 
 class Cut(NamedTuple):
@@ -138,51 +138,49 @@ class _Tables:
         )
 
 
-def _integers(editor: Editor, *columns: str) -> str:
-    return editor.add("Cast", editor.add("Concat", *columns, axis=1), to=TensorProto.INT64)
-
-
-def _one_by_one(resizer: Resizer, rows: str, plane: Plane, down: _Axis, across: _Axis, body: Editor) -> str:
-    """Add to a loop's `body` the resize of box `box`, which reads only the box's own bytes."""
-    outer = resizer.editor
-    height = resizer.rules.height
+def _one_box(resizer: Resizer, outer: Editor, image: str, plane: Plane, down: _Axis, across: _Axis) -> str:
+    """In a loop's body: one plane of box number `box`, of which only its own bytes are read."""
+    add = resizer.editor.add
+    height, width, _ = resizer.rules.shape
     channels = np.int32(plane.shape[2])
     left = outer.add("Mul", across.first, channels)
     length = outer.add("Mul", outer.add("Mul", across.blocks, across.block), channels)
     bottom = outer.add("Add", down.first, outer.add("Mul", down.blocks, down.block))
+    ones = outer.add("Min", down.block, np.int32(1))
 
-    def own(*tensors: str) -> list[str]:
-        return [body.add("Gather", tensor, "box") for tensor in tensors]
+    def own(tensors: Sequence[str]) -> list[str]:
+        return [add("Gather", tensor, "box") for tensor in tensors]
 
-    def shape(count: str, block: str, last: Operand) -> str:
-        ones = outer.add("Min", block, np.int32(1))
-        return own(_integers(outer, ones, count, block, outer.add("Mul", ones, last)))[0]
+    def integers(*columns: str) -> str:
+        joined = outer.add("Cast", outer.add("Concat", *columns, axis=1), to=TensorProto.INT64)
+        return add("Gather", joined, "box")
 
+    corners = integers(down.first, left), integers(bottom, outer.add("Add", left, length))
+    x = add("Cast", add("Slice", resizer.plane_rows(image, plane), *corners, [1, 2]), to=TensorProto.FLOAT)
+    x = add("ReduceSum", add("Reshape", x, integers(ones, down.blocks, down.block, length)), [2], keepdims=0)
+    x = resizer.transposed(resizer.interpolated(x, own(down.places), own(down.shares)), height)
+    column = outer.add("Mul", ones, channels * np.int32(height))
+    x = resizer.added(add("Reshape", x, integers(ones, across.blocks, across.block, column)))
+    x = resizer.interpolated(x, own(across.places), own(across.shares))
+    return add("Reshape", x, [1, width, channels * height])
+
+
+def _looped(resizer: Resizer, image: str, camera: Camera, axes: Sequence[tuple[_Axis, _Axis]]) -> str:
+    outer = resizer.editor
+    count = outer.add("Gather", outer.add("Shape", axes[0][0].first), 0)
+    image = outer.add("Identity", image)  # a name that stays, whatever the graph's input is called
+    body = Editor(helper.make_model(GraphProto(), opset_imports=[helper.make_opsetid("", 18)]), "loop")
     inner = replace(resizer, editor=body)
-    corners = _integers(outer, down.first, left), _integers(outer, bottom, outer.add("Add", left, length))
-    x = body.add("Cast", body.add("Slice", rows, *own(*corners), [1, 2]), to=TensorProto.FLOAT)
-    x = body.add("ReduceSum", body.add("Reshape", x, shape(down.blocks, down.block, length)), [2], keepdims=0)
-    x = inner.transposed(inner.interpolated(x, own(*down.places), own(*down.shares)), height)
-    x = body.add("Reshape", x, shape(across.blocks, across.block, channels * np.int32(height)))
-    if resizer.exact and resizer.target == "onnxruntime":  # whose ReduceSum does not go from left to right
-        x = body.add("Gather", body.add("CumSum", x, 2), -1, axis=2)
-    else:
-        x = body.add("ReduceSum", x, [2], keepdims=0)
-    x = inner.interpolated(x, own(*across.places), own(*across.shares))
-    return body.add("Reshape", x, [resizer.rules.width, channels * height])
-
-
-def _looped(resizer: Resizer, rows: str, plane: Plane, down: _Axis, across: _Axis) -> str:
-    editor = resizer.editor
-    count = editor.add("Gather", editor.add("Shape", down.first), 0)
-    body = Editor(
-        helper.make_model(GraphProto(), opset_imports=[helper.make_opsetid("", 18)]), f"{count}/loop"
+    planes = zip(camera.picture.planes, axes, strict=True)
+    frame = inner.encoder_frames(
+        [_one_box(inner, outer, image, plane, *pair) for plane, pair in planes], camera
     )
-    resized = _one_by_one(resizer, rows, plane, down, across, body)
     inputs = {"box": (TensorProto.INT64, []), "more": (TensorProto.BOOL, [])}
-    shape = resizer.rules.width, plane.shape[2] * resizer.rules.height
-    outputs = {body.add("Identity", "more"): (TensorProto.BOOL, []), resized: (TensorProto.FLOAT, shape)}
-    return editor.add("Loop", count, True, body=body.finish(inputs, outputs).graph)
+    outputs = {
+        body.add("Identity", "more"): (TensorProto.BOOL, []),
+        body.add("Squeeze", frame, [0]): (TensorProto.UINT8, resizer.rules.shape),
+    }
+    return outer.add("Loop", count, True, body=body.finish(inputs, outputs).graph)
 
 
 def _gathered(resizer: Resizer, lines: str, axis: _Axis) -> str:
@@ -201,12 +199,14 @@ def _gathered(resizer: Resizer, lines: str, axis: _Axis) -> str:
     return resizer.mixed(sums, axis.shares)
 
 
-def _all_at_once(resizer: Resizer, rows: str, plane: Plane, down: _Axis, across: _Axis) -> str:
+def _all_at_once(resizer: Resizer, image: str, plane: Plane, down: _Axis, across: _Axis) -> str:
     """Work in proportion to the frame for each box, but with no loop, as a GPU needs."""
     add = resizer.editor.add
     height = resizer.rules.height
     _, width, channels = plane.shape
-    x = resizer.transposed(_gathered(resizer, add("Squeeze", rows, [0]), down), height)
+    x = resizer.transposed(
+        _gathered(resizer, add("Squeeze", resizer.plane_rows(image, plane), [0]), down), height
+    )
     count = add("Cast", add("Gather", add("Shape", x), 0), to=TensorProto.INT32)
     boxes = add("Unsqueeze", add("Range", np.int32(0), count, np.int32(1)), [1])
     first = add("Add", across.first, add("Mul", boxes, np.int32(width)))
@@ -221,12 +221,14 @@ def box_frames(resizer: Resizer, image: str, cut: Cut, camera: Camera) -> str:
     firsts, lengths = _fitted(resizer, cut, camera)
     largest = fit_box(rules, camera.height, camera.width, step=picture.step)
     tables = _Tables(editor, (rules.width, rules.height), [side.stop - side.start for side in largest[::-1]])
-    resize = _all_at_once if resizer.target == "portable" else _looped
-    planes = []
+    axes = []
     for plane in picture.planes:
-        rows, first_row = resizer.plane_rows(image, plane)
-        across = tables.axis(firsts, lengths, 0, plane.step[1])
         down = tables.axis(firsts, lengths, 1, plane.step[0])
-        down = down._replace(first=editor.add("Add", down.first, np.int32(first_row)))
-        planes.append(resize(resizer, rows, plane, down, across))
-    return resizer.encoder_frames(planes, camera)
+        down = down._replace(first=editor.add("Add", down.first, np.int32(first_row(plane))))
+        axes.append((down, tables.axis(firsts, lengths, 0, plane.step[1])))
+    if resizer.target != "portable":
+        return _looped(resizer, image, camera, axes)
+    planes = zip(picture.planes, axes, strict=True)
+    return resizer.encoder_frames(
+        [_all_at_once(resizer, image, plane, *pair) for plane, pair in planes], camera
+    )

@@ -15,7 +15,7 @@ from ...runtime.inputs.frames import fit_box
 from ...runtime.inputs.layouts import Layout, Picture, Plane, buffer_shape, describe, is_yuv
 from ...runtime.inputs.resize import Box, Taps, taps
 from ..editing import Editor, Operand
-from .sums import Target, block_sums
+from .sums import Blocks, Target, block_sums
 
 _BEYOND_ANY_COLOUR = 1e9
 
@@ -36,6 +36,11 @@ class Camera:
     @property
     def picture(self) -> Picture:
         return describe(self.layout, self.shape)
+
+
+def first_row(plane: Plane) -> int:
+    """Where a plane starts among its `plane_rows`."""
+    return plane.start // (plane.shape[1] * plane.shape[2])
 
 
 @dataclass(frozen=True)
@@ -71,10 +76,15 @@ class Resizer:
         x = self.editor.add("Transpose", self.editor.add("Reshape", x, [0, rows, 1, -1]), perm=[0, 3, 1, 2])
         return self.editor.add("Reshape", x, [0, -1, rows])
 
-    def plane_rows(self, image: str, plane: Plane) -> tuple[str, int]:
-        """All of `image` as [n, rows, bytes] in a plane's own rows, and the row at which the plane starts."""
-        length = plane.shape[1] * plane.shape[2]
-        return self.editor.add("Reshape", image, [0, -1, length]), plane.start // length
+    def added(self, x: str) -> str:
+        """[n, blocks, block, length] -> [n, blocks, length]. These are no longer whole numbers, so order matters."""
+        if self.exact and self.target == "onnxruntime":  # whose ReduceSum does not go from left to right
+            return self.editor.add("Gather", self.editor.add("CumSum", x, 2), -1, axis=2)
+        return self.editor.add("ReduceSum", x, [2], keepdims=0)
+
+    def plane_rows(self, image: str, plane: Plane) -> str:
+        """All of `image` as [n, rows, bytes], in rows as long as a plane's own."""
+        return self.editor.add("Reshape", image, [0, -1, plane.shape[1] * plane.shape[2]])
 
     def _rgb(self, planes: Sequence[str], camera: Camera) -> str:
         """Resized planes [n, width, channels, height] -> [n, width, 3, height]."""
@@ -92,11 +102,13 @@ class Resizer:
         return add("Clip", total, 0.0, 255.0)
 
     def encoder_frames(self, planes: Sequence[str], camera: Camera) -> str:
-        """Resized planes [n, width, channels * height] -> the encoder's frames, as floats."""
+        """Resized planes [n, width, channels * height] -> the encoder's frames. Portable ones are floats."""
         add = self.editor.add
         height, width, channels = self.rules.shape
         x = self._rgb([add("Reshape", plane, [0, width, -1, height]) for plane in planes], camera)
         x = add("Round", x)
+        if self.target != "portable":
+            x = add("Cast", x, to=TensorProto.UINT8)
         if self.rules.mask:
             x = add("Pad", x, [0, 0, 0, 0, 0, 0, 1, 0])  # no pixel is missing
         x = self.transposed(add("Reshape", x, [0, -1, height]), width * channels)
@@ -119,14 +131,23 @@ def _resized_plane(resizer: Resizer, image: str, plane: Plane, box: Box) -> str:
     early = across.block if columns_first else 1
     late = across.block // early
 
-    x, first_row = resizer.plane_rows(image, plane)
-    corner = first_row + rows.start + down.start, columns.start + across.start
-    counts = down.blocks, across.blocks * late
-    x, kept = block_sums(resizer.editor, resizer.target, x, plane.shape, corner, (down.block, early), counts)
+    blocks = Blocks(
+        width=plane.shape[1],
+        channels=plane.shape[2],
+        top=first_row(plane) + rows.start + down.start,
+        left=columns.start + across.start,
+        rows=down.blocks,
+        columns=across.blocks * late,
+        down=down.block,
+        across=early,
+    )
+    x, kept = block_sums(resizer.editor, resizer.target, resizer.plane_rows(image, plane), blocks)
     x = resizer.interpolated(x, (down.before, down.after), list(down.shares[..., None]))
     x = add("Reshape", resizer.transposed(x, rules.height), [0, kept, -1])
-    if late > 1:
-        # These are no longer whole numbers, so they are added from left to right.
+    if late > 1 and resizer.target == "openvino":
+        x = add("Slice", x, [0], [late * across.blocks], [1])
+        x = resizer.added(add("Reshape", x, [0, across.blocks, late, -1]))
+    elif late > 1:
         starts = late * np.arange(across.blocks)
         x, *rest = (add("Gather", x, starts + column, axis=1) for column in range(late))
         for column in rest:

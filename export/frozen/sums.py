@@ -1,5 +1,7 @@
 """Sums over blocks of a frame's bytes. They are most of a resize's work, and each engine has its own quick nodes."""
 
+import math
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -13,68 +15,99 @@ Target = Literal["onnxruntime", "openvino", "portable"]
 
 _LANES = 16
 """How many sums a vector holds. A product for many more would mostly multiply by zero."""
+_LEAST_PIECE = 60
+"""Gathering fewer bytes at a time is slower than slicing."""
 
 
-def _adding(across: int, channels: int, group: int) -> NDArray[np.int8]:
-    """[group * across * channels, group * channels]: adds up each of `group` runs of `across` pixels."""
-    return np.kron(np.eye(group), np.tile(np.eye(channels), (across, 1))).astype(np.int8)
+@dataclass(frozen=True)
+class Blocks:
+    """`rows` by `columns` blocks of `down` by `across` pixels, from (`top`, `left`) of a plane `width` wide."""
+
+    width: int
+    channels: int
+    top: int
+    left: int
+    rows: int
+    columns: int
+    down: int
+    across: int
+
+    def padded(self, group: int) -> int:
+        """The columns, made up to whole groups."""
+        return self.columns + -self.columns % group
+
+    @property
+    def group(self) -> int:
+        """How many neighbouring blocks one product adds up: as many as fill a vector and stay in the plane."""
+        sizes = range(1, _LANES // self.channels + 1)
+        return max(n for n in sizes if self.left + self.padded(n) * self.across <= self.width)
+
+    def adding(self) -> NDArray[np.int8]:
+        """[group * across * channels, group * channels]: adds up one row of each block in a group."""
+        return np.kron(np.eye(self.group), np.tile(np.eye(self.channels), (self.across, 1))).astype(np.int8)
 
 
-def _by_product(editor: Editor, x: str, rows: int, down: int, groups: int, adding: NDArray[np.int8]) -> str:
-    """ONNX Runtime multiplies bytes as they are. The transpose puts each block's rows end to end."""
-    x = editor.add("Reshape", x, [-1, down, groups, len(adding)])
-    x = editor.add("Transpose", x, perm=[0, 2, 1, 3])
-    x = editor.add("Reshape", x, [-1, down * len(adding)])
-    x = editor.add("MatMulInteger", x, np.tile(adding, (down, 1)))
+def _cropped(editor: Editor, target: Target, x: str, blocks: Blocks, columns: int) -> str:
+    bottom = blocks.top + blocks.rows * blocks.down
+    pitch = blocks.width * blocks.channels
+    start = blocks.left * blocks.channels
+    end = start + columns * blocks.across * blocks.channels
+    piece = math.gcd(pitch, start, end)
+    if target != "onnxruntime" or piece < _LEAST_PIECE:
+        return editor.add("Slice", x, [blocks.top, start], [bottom, end], [1, 2])
+    # ONNX Runtime slices on one thread, and gathers on all.
+    places = np.add.outer(np.arange(blocks.top, bottom) * pitch, np.arange(start, end, piece)) // piece
+    return editor.add("Gather", editor.add("Reshape", x, [0, -1, piece]), places.astype(np.int32), axis=1)
+
+
+def _by_product(editor: Editor, x: str, blocks: Blocks, columns: int) -> str:
+    """ONNX Runtime multiplies bytes as they are."""
+    if blocks.across == 1:
+        x = editor.add("Reshape", x, [-1, blocks.down, columns * blocks.channels])
+        x = editor.add("MatMulInteger", np.ones((1, blocks.down), np.uint8), x)
+    else:
+        adding = blocks.adding()
+        x = editor.add("Reshape", x, [-1, blocks.down, columns // blocks.group, len(adding)])
+        x = editor.add("Transpose", x, perm=[0, 2, 1, 3])  # each group's rows, end to end
+        x = editor.add("Reshape", x, [-1, blocks.down * len(adding)])
+        x = editor.add("MatMulInteger", x, np.tile(adding, (blocks.down, 1)))
     return editor.add("Cast", x, to=TensorProto.FLOAT)
 
 
-def _by_convolution(
-    editor: Editor, x: str, rows: int, down: int, groups: int, adding: NDArray[np.int8]
-) -> str:
+def _by_convolution(editor: Editor, x: str, blocks: Blocks, columns: int) -> str:
     """A group's bytes are one pixel's channels. OpenVINO drops all but the convolution, which it runs on bytes."""
-    x = editor.add("Reshape", x, [-1, rows * down, groups, len(adding)])
+    adding = blocks.adding()
+    x = editor.add("Reshape", x, [-1, blocks.rows * blocks.down, columns // blocks.group, len(adding)])
     x = editor.add("Cast", x, to=TensorProto.FLOAT)
     x = editor.add("QuantizeLinear", x, 1.0, np.uint8(0))
     x = editor.add("DequantizeLinear", x, 1.0, np.uint8(0))
     x = editor.add("Transpose", x, perm=[0, 3, 1, 2])
-    kernel = np.tile(adding.T[..., None, None], (down, 1))
-    x = editor.add("Conv", x, editor.add("DequantizeLinear", kernel, 1.0, np.int8(0)), strides=[down, 1])
+    kernel = editor.add(
+        "DequantizeLinear", np.tile(adding.T[..., None, None], (blocks.down, 1)), 1.0, np.int8(0)
+    )
+    x = editor.add("Conv", x, kernel, strides=[blocks.down, 1])
     return editor.add("Transpose", x, perm=[0, 2, 3, 1])
 
 
-def block_sums(
-    editor: Editor,
-    target: Target,
-    x: str,
-    shape: tuple[int, int, int],
-    corner: tuple[int, int],
-    block: tuple[int, int],
-    counts: tuple[int, int],
-) -> tuple[str, int]:
-    """Of frames [n, rows, columns * channels] of `shape`: `counts` blocks, down and across, from a `corner`.
+def _in_floats(editor: Editor, x: str, blocks: Blocks, columns: int) -> str:
+    """For blocks that are one column wide."""
+    x = editor.add("Cast", x, to=TensorProto.FLOAT)
+    if blocks.down == 1:
+        return x
+    x = editor.add("Reshape", x, [-1, blocks.down, columns * blocks.channels])
+    return editor.add("ReduceSum", x, [1], keepdims=0)
 
-    Returns float32 [n, counts[0], columns * channels] and its columns, which may run on past counts[1].
-    A portable block is one column wide, and its frames are floats already.
+
+def block_sums(editor: Editor, target: Target, x: str, blocks: Blocks) -> tuple[str, int]:
+    """Frames [n, lines, width * channels] -> float32 [n, rows, columns * channels], and its number of columns.
+
+    There may be more than were asked for, at the end. Portable blocks must be one column wide.
     """
-    _, width, channels = shape
-    top, left = corner
-    down, across = block
-    rows, columns = counts
-    in_bytes = target != "portable" and block != (1, 1)
-    group = 1
-    if in_bytes:
-        most = _LANES * (1 if across > 1 else 3) // channels
-        group = max(n for n in range(1, most + 1) if left + (columns + -columns % n) * across <= width)
-        columns += -columns % group
-    ends = [top + rows * down, (left + columns * across) * channels]
-    x = editor.add("Slice", x, [top, left * channels], ends, [1, 2])
-    if in_bytes:
-        adder = _by_product if target == "onnxruntime" else _by_convolution
-        x = adder(editor, x, rows, down, columns // group, _adding(across, channels, group))
+    if target == "portable" or blocks.down == blocks.across == 1:
+        adder = _in_floats
+        columns = blocks.columns
     else:
-        x = editor.add("Cast", x, to=TensorProto.FLOAT)
-        if down > 1:
-            x = editor.add("Reshape", x, [-1, rows, down, columns * channels])
-            x = editor.add("ReduceSum", x, [2], keepdims=0)
-    return editor.add("Reshape", x, [-1, rows, columns * channels]), columns
+        adder = _by_product if target == "onnxruntime" else _by_convolution
+        columns = blocks.padded(blocks.group)
+    x = adder(editor, _cropped(editor, target, x, blocks, columns), blocks, columns)
+    return editor.add("Reshape", x, [-1, blocks.rows, columns * blocks.channels]), columns

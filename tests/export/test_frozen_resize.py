@@ -39,6 +39,7 @@ def started(target, fit, mask=False):
 
 def run(resizer, inputs, outputs):
     """On the engine that the nodes are for."""
+    outputs = [resizer.editor.add("Cast", output, to=TensorProto.FLOAT) for output in outputs]
     kinds = {name: (onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for name, x in inputs.items()}
     model = resizer.editor.finish(kinds, dict.fromkeys(outputs, (TensorProto.FLOAT, None)))
     if resizer.target != "openvino":
@@ -106,11 +107,7 @@ def test_boxes_are_cut_and_refused_as_in_python(target):
     odd = [np.nan, np.inf, -np.inf, 0, -3, 0.5, -0.5, 0.49999997, 640, 3e38]
     boxes[np.arange(400), rng.integers(0, 4, 400)] = rng.choice(odd, 400)
     cut = cut_boxes(resizer.editor, "boxes", camera)
-    outputs = [
-        shares_of(resizer.editor, cut, camera),
-        resizer.editor.add("Cast", cut.valid, to=TensorProto.FLOAT),
-    ]
-    shares, valid = run(resizer, {"boxes": boxes}, outputs)
+    shares, valid = run(resizer, {"boxes": boxes}, [shares_of(resizer.editor, cut, camera), cut.valid])
     good = np.array([accepted(resizer.rules, camera, box) for box in boxes])
     np.testing.assert_array_equal(valid, good)
     expected = [
