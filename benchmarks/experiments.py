@@ -74,7 +74,9 @@ class Study:
         return experiments[name]()
 
     def _trained(self, name: str, preset: str, settings: Sequence[str] = ()) -> str:
-        run, bundle, first = self.folder / name, self.folder / f"{name}-bundle", self.folder / "clevr"
+        run = self.folder / name
+        bundle = self.folder / f"{name}-bundle"
+        first = self.folder / "clevr"
         if (first / GENERATOR).exists() and not run.exists():  # every run shares one generator
             shutil.copytree(first, run, ignore=shutil.ignore_patterns("encoder.*", "*.checkpoint"))
         train(preset, run, [*settings, *self.settings])
@@ -119,7 +121,8 @@ class Study:
         found = evaluate(self._subject(), precision="fp32", n=self.n)
         scores = found.by_corruption()
         width_bars(scores).savefig(self.folder / "size.png")
-        shown, easiest = found.manifest.names[:_FACTOR_COLUMNS], next(iter(scores.values()))
+        shown = found.manifest.names[:_FACTOR_COLUMNS]
+        easiest = next(iter(scores.values()))
         table: Table = [("corruption", "width", "risk", f"width over {next(iter(scores))}", *shown)]
         for name, whole in scores.items():
             widths = [f"{part.width:.1%}" for part in found.by_factor(name).values()][: len(shown)]
@@ -131,12 +134,14 @@ class Study:
     @torch.no_grad()
     def _distances(self, bundle: str, corruptions: Sequence[str], lpips: Lpips) -> tuple[float, float]:
         """Mean LPIPS between an interval's ends, and between the best guess and the true picture."""
-        ends, guesses = [], []
+        ends = []
+        guesses = []
         with (
             load(bundle, precision="fp32") as model,
             closing(Painter(model.bundle, model.engine, None)) as painter,
         ):
-            count, factors = min(self.n, _PICTURES), range(len(model.names))
+            count = min(self.n, _PICTURES)
+            factors = range(len(model.names))
             degraded, clean = (
                 generate(model.bundle, count, 0, Purpose.EVALUATION, names, camera=())
                 for names in (corruptions, ["clean"])
@@ -154,7 +159,8 @@ class Study:
 
     def perceptual(self) -> Table:
         """Perceptual distance between the ends, with every factor moved, by difficulty."""
-        bundle, lpips = self._subject(), Lpips()
+        bundle = self._subject()
+        lpips = Lpips()
         names = Bundle.open(bundle).manifest.corruptions
         return [
             ("corruption", "LPIPS between ends"),
@@ -182,7 +188,8 @@ class Study:
     def ablation(self) -> Table:
         """The weight of the LPIPS loss, on short runs of the `fast` encoder."""
         self._refuse_bundle()
-        lpips, table = Lpips(), []
+        lpips = Lpips()
+        table = []
         for weight in _ABLATION_WEIGHTS:
             bundle = self._trained(f"lpips-{weight}", "fast", [*_ABLATION_ENCODER, f"encoder.lpips={weight}"])
             found = evaluate(bundle, precision="fp32", n=min(self.n, 2000))
@@ -195,7 +202,8 @@ class Study:
     def fast(self) -> Table:
         """The `fast` encoder against the paper's recipe: time side by side, and width at the same risk."""
         self._refuse_bundle()
-        recipe, small = self._subject(), self._trained("fast", "fast")
+        recipe = self._subject()
+        small = self._trained("fast", "fast")
         with load(recipe) as large, load(small) as quick:
             samples = list(generate(large.bundle, 32, 0, Purpose.EVALUATION))
             lines = {
@@ -207,7 +215,8 @@ class Study:
         table: Table = [("encoder", "p50, ms", "speed", "risk", "width")]
         eager = next(iter(timings.values())).p50
         for name, (bundle, precision, _) in lines.items():
-            found, time = evaluate(bundle, precision=precision, n=self.n), timings[name].p50
+            found = evaluate(bundle, precision=precision, n=self.n)
+            time = timings[name].p50
             splits = random_splits(found.manifest, Promise(), found.rows)
             table.append((name, f"{time:.3f}", f"{eager / time:.1f}x", *_means(splits, "risk", "width")))
         return table
@@ -222,7 +231,8 @@ class Study:
         )
         manifest = generated.manifest
         by_width = sorted(generated.by_corruption().items(), key=lambda item: item[1].width)
-        easy, hard = by_width[0][0], by_width[-1][0]
+        easy = by_width[0][0]
+        hard = by_width[-1][0]
 
         def widths(calibrating: Observed, rows: Observed) -> tuple[Score, list[str]]:
             widen = Widener(

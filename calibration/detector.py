@@ -37,8 +37,10 @@ def reference_scores(scores: Floats, clips: ArrayLike | None) -> NDArray[np.floa
     """
     ids = np.arange(len(scores)) if clips is None else np.asarray(clips)
     _, numbers, sizes = np.unique(ids, return_inverse=True, return_counts=True)
-    order, count = np.argsort(-scores), len(sizes)
-    scores, weights = scores[order].astype(np.float64), 1 / sizes[numbers][order]
+    order = np.argsort(-scores)
+    count = len(sizes)
+    scores = scores[order].astype(np.float64)
+    weights = 1 / sizes[numbers][order]
     above = weights.cumsum()  # in clips: the weight of this score and all larger ones
 
     def below(weight: ArrayLike) -> NDArray[np.float64]:

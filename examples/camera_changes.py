@@ -20,7 +20,8 @@ from semint.calibration import sample
 from semint.runtime import load
 
 rng = np.random.default_rng(0)
-NEAREST, BOX = Image.Resampling.NEAREST, Image.Resampling.BOX
+NEAREST = Image.Resampling.NEAREST
+BOX = Image.Resampling.BOX
 
 
 def saved(image, kind, **options):
@@ -46,7 +47,8 @@ def lower(pixels):
 def square(image, colour):
     """16 px, anywhere in the lower middle of the picture, where the vehicle is."""
     image = image.convert("RGBA" if len(colour) == 4 else "RGB")
-    left, top = rng.integers(32, 81), rng.integers(48, 89)
+    left = rng.integers(32, 81)
+    top = rng.integers(48, 89)
     image.paste(colour, (left, top, left + 16, top + 16))
     return image
 

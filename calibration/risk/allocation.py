@@ -47,11 +47,15 @@ def _cheapest(lengths: Floats, risks: Floats, alpha: float) -> Rows:
     """
     each = np.arange(len(lengths))
     scale = max(float(np.ptp(lengths)), 1e-300)
-    cheap, dear = -60.0, 30.0  # log price
+    cheap = -60.0  # log prices
+    dear = 30.0
     for _ in range(40):
         middle = (cheap + dear) / 2
         chosen = (lengths + scale * np.exp(middle) * risks).argmin(1)
-        cheap, dear = (cheap, middle) if risks[each, chosen].sum() <= alpha else (middle, dear)
+        if risks[each, chosen].sum() <= alpha:
+            dear = middle
+        else:
+            cheap = middle
     return (lengths + scale * np.exp(dear) * risks).argmin(1)
 
 
@@ -76,7 +80,8 @@ def allocate(
     known = ~np.isnan(critical)
     known_shares = np.bincount(groups, known.sum(0)) / known.sum()
     for group, columns in enumerate(members):
-        share, risk_share = len(columns) / len(groups), known_shares[group]
+        share = len(columns) / len(groups)
+        risk_share = known_shares[group]
         # A group with no label among these rows borrows the others' values.
         values = np.sort(critical[:, columns][known[:, columns]] if risk_share else critical[known])
         lams[group] = values[np.round((1 - levels) * (len(values) - 1)).astype(np.intp)]
@@ -95,7 +100,8 @@ def allocate(
             for half in half_widths(point, lower, upper)
         )
         free = data.free[:, column]
-        below, above = below * ~free[0], above * ~free[1]  # a one-sided bound's length is its one reach
+        below = np.where(free[0], 0, below)  # a one-sided bound's length is its one reach
+        above = np.where(free[1], 0, above)
         lengths[group] = share * (below + above).mean(1)
         if allocation == "convex":
             centre = point + (above - below) / 2

@@ -29,8 +29,29 @@ def _array(name: str, values: ArrayLike) -> NDArray[Any]:
         raise CalibrationError(f"{name} is not a rectangular array ({error})") from error
 
 
+def _is_missing(value: Any) -> bool:
+    """None, NaN, NaT or pandas' NA, alone or in a tuple of a MultiIndex."""
+    if isinstance(value, tuple):
+        return any(map(_is_missing, value))
+    same = value == value  # NA gives NA, which is neither true nor false
+    return value is None or not isinstance(same, bool | np.bool_) or not same
+
+
+def _missing(array: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.vectorize(_is_missing, otypes=[bool])(array) if array.dtype == object else array != array
+
+
 def numeric(name: str, values: ArrayLike) -> NDArray[Any]:
     array = _array(name, values)
+    if array.dtype == object:  # as a table with pandas' nullable types becomes
+        missing = _missing(array)
+        present = _array(name, array[~missing].tolist())
+        if present.dtype != object and present.ndim == 1:
+            present = numeric(name, present)
+            if not missing.any():
+                return present.reshape(array.shape)
+            array = np.full(array.shape, np.nan)
+            array[~missing] = present
     if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # JAX's and TensorFlow's bfloat16
         array = array.astype(np.float32)
     if array.dtype.kind not in "biuf":
@@ -51,10 +72,14 @@ def numbered(name: str, labels: ArrayLike, shape: tuple[int, ...]) -> tuple[NDAr
     array = _array(name, labels)
     if array.shape != shape:
         raise CalibrationError(f"{name} has shape {array.shape}: give one label each, in shape {shape}")
-    if array.dtype.kind in "fO":
-        for place in np.flatnonzero(np.isin(array.astype(str), ("nan", "None", "<NA>")))[:1]:
-            raise CalibrationError(f"{name} has no label at position {place}: give one label each")
-    distinct, numbers = np.unique(array.astype(str) if array.dtype == object else array, return_inverse=True)
+    missing = _missing(array)
+    if np.ma.isMaskedArray(labels):
+        missing |= np.ma.getmaskarray(labels)
+    if missing.any():
+        raise CalibrationError(f"{name} has no label at position {missing.argmax()}: give one label each")
+    if array.dtype == object:
+        array = np.array([str(label) for label in array.flat])
+    distinct, numbers = np.unique(array, return_inverse=True)
     return distinct, numbers.reshape(-1)
 
 

@@ -28,8 +28,11 @@ def check_levels(alpha: ArrayLike, delta: float, bound: Bound) -> None:
     check_choice("bound", bound, Bound)
     for name, given in (("alpha", alpha), ("delta", delta)):
         levels = numeric(name, given)
-        for level in levels[~((levels > 0) & (levels < 1))][:1]:
-            raise CalibrationError(f"{name} is {level}: give a share strictly between 0 and 1, such as 0.1")
+        wrong = levels[~((levels > 0) & (levels < 1))]
+        if wrong.size:
+            raise CalibrationError(
+                f"{name} is {wrong[0]}: give a share strictly between 0 and 1, such as 0.1"
+            )
 
 
 def checked_alphas(alpha: ArrayLike, delta: float, bound: Bound, control: Control) -> NDArray[np.float64]:
@@ -96,7 +99,8 @@ def rows_needed(
     An `alpha` for each factor needs `control="factor"`, and gives the count for the smallest.
     """
     alphas = checked_alphas(alpha, delta, bound, control)
-    alpha, factors = float(alphas.min()), max(factors, alphas.size)
+    alpha = float(alphas.min())
+    factors = max(factors, alphas.size)
     surprise = math.log((factors if control == "factor" else 1) / delta)
     if bound == "crc":
         return max(math.ceil(1 / alpha - 1 - 1e-9), 1)

@@ -17,7 +17,8 @@ def _binomial_below(misses: float, n: int, error: float) -> float:
 
 def _betting_below(values: NDArray[np.float64], error: float) -> float:
     """The largest mean that the betting test of Waudby-Smith and Ramdas (2024) rejects as too low."""
-    n, goal = len(values), math.log(1 / error)
+    n = len(values)
+    goal = math.log(1 / error)
     seen = np.arange(1, n + 1)
     earlier, squares = (np.cumsum(part) - part for part in (values, values**2))
     variances = (0.25 + np.maximum(squares - earlier**2 / np.maximum(seen - 1, 1), 0)) / seen
@@ -37,8 +38,10 @@ def risk_bounds(losses: ArrayLike, binary: bool, confidence: float = CONFIDENCE)
     `binary` says that a loss can only be 0 or 1, as with one factor of one frame. That allows the exact
     bounds of Clopper and Pearson. It must follow from how the rows were formed, not from their values.
     """
-    values, error = np.asarray(losses, np.float64), 1 - confidence
-    n, total = len(values), float(values.sum())
+    values = np.asarray(losses, np.float64)
+    error = 1 - confidence
+    n = len(values)
+    total = float(values.sum())
     if not n:
         return 0.0, 1.0
     # With no loss at all, the worst case for losses in [0, 1] is that they are binary.
@@ -46,6 +49,6 @@ def risk_bounds(losses: ArrayLike, binary: bool, confidence: float = CONFIDENCE)
         return _binomial_below(total, n, error), 1 - _binomial_below(n - total, n, error)
     # Bets depend on earlier rows, so a sorted table would mislead them. The shuffle is repeatable.
     values = np.random.default_rng(n).permutation(values)
-    return min(_betting_below(values, error), total / n), max(
-        1 - _betting_below(1 - values, error), total / n
-    )
+    lower = min(_betting_below(values, error), total / n)
+    upper = max(1 - _betting_below(1 - values, error), total / n)
+    return lower, upper

@@ -1,7 +1,7 @@
 """RCPS (Bates et al. 2021) and K-RCPS (Teneggi et al. 2023) on arrays from any model."""
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ...runtime.bundle.promise import Allocation, Bound, Control, Scaling, Sides
 from ...runtime.errors import CalibrationError
@@ -47,14 +47,14 @@ def rcps(
     """
     data = Observations.of(truth, point, lower, upper, known=known, sides=sides)
     problem = Problem(data, alpha, delta, bound, scaling, control, sequences, strata, units, names, seed)
-    lams = [
-        own_lambdas(
-            problem.critical(rows), clips if problem.sequences else None, problem.alphas, delta, bound
-        )
-        if control == "factor"
-        else shared_lambda(problem.critical(rows), clips, float(problem.alphas[0]), delta, bound)
-        for rows, clips in problem.parts()
-    ]
+
+    def least(rows: Rows, clips: Rows) -> float | NDArray[np.float64]:
+        critical = problem.critical(rows)
+        if control == "factor":
+            return own_lambdas(critical, clips if problem.sequences else None, problem.alphas, delta, bound)
+        return shared_lambda(critical, clips, float(problem.alphas[0]), delta, bound)
+
+    lams = [least(*part) for part in problem.parts()]
     # The largest needs no split of delta: it fails only if the hardest stratum's own lambda does.
     return problem.finish(np.array(lams).max(0), problem.count)
 

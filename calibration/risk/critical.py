@@ -46,7 +46,8 @@ class Observations:
 
     @staticmethod
     def of(*given: ArrayLike, known: ArrayLike | None, sides: ArrayLike) -> "Observations":
-        truth, point, lower, upper = arrays = [numeric(*named) for named in zip(_NAMES, given, strict=True)]
+        arrays = [numeric(*named) for named in zip(_NAMES, given, strict=True)]
+        truth, point, lower, upper = arrays
         if len({array.shape for array in arrays}) > 1 or not truth.ndim or 0 in truth.shape[1:]:
             found = ", ".join(f"{name} {array.shape}" for name, array in zip(_NAMES, arrays, strict=True))
             raise CalibrationError(f"the four arrays must share one shape [n, ...], not {found}")
@@ -122,7 +123,8 @@ class Observations:
         Additive lambdas are in multiples of `units` [d].
         """
         critical = np.empty((len(rows), len(units)), np.float32)
-        one_sided, widest = self.free.any(), np.full(len(units), FLOOR, self.dtype)
+        one_sided = self.free.any()
+        widest = np.full(len(units), FLOOR, self.dtype)
         largest = np.finfo(self.dtype).max  # an overflow must not become NaN, which means missing
         # A free end is a side of infinite width, which covers at any lambda.
         boundless = endless(self.sides)[:, None] if one_sided else None

@@ -40,7 +40,8 @@ class Problem:
         self.alphas = per_coordinate("alpha", checked_alphas(alpha, delta, bound, control), data.shape)
         check_choice("scaling", scaling, Scaling)
         n = len(data.truth)
-        self.data, self.delta = data, delta
+        self.data = data
+        self.delta = delta
         self.bound: Bound = bound
         self.scaling: Scaling = scaling
         self.control: Control = control
@@ -66,7 +67,8 @@ class Problem:
 
     def _own_seed(self) -> int:
         """One fixed shuffle would favour the same places in every sorted table. This one differs by table."""
-        data, some = self.data, slice(None, None, len(self.data.truth) // 64 + 1)
+        data = self.data
+        some = slice(None, None, len(self.data.truth) // 64 + 1)
         truth = data.truth[some] if data.known is None else data.truth[some][data.known[some]]
         return zlib.crc32(data.point[some].tobytes() + truth.tobytes())
 
@@ -82,7 +84,7 @@ class Problem:
         if self.strata is not None:
             labels, numbers = self.strata
             named = [(f" of {str(label)!r}", rows[numbers[rows] == i]) for i, label in enumerate(labels)]
-        aside = f" left after {set_aside} were set aside to choose the groups' lambdas" * bool(set_aside)
+        aside = f" left after {set_aside} were set aside to choose the groups' lambdas" if set_aside else ""
         parts = [(members, np.unique(self.rank[members], return_inverse=True)[1]) for _, members in named]
         for (name, _), part in zip(named, parts, strict=True):
             self._check_count(*part, name + aside)
@@ -109,7 +111,7 @@ class Problem:
         worst = int((needed - counts).argmax())
         if counts[worst] < needed[worst]:
             noun = "sequences" if self.sequences else "rows"
-            labelled = " with labels" * (self.data.known is not None)
+            labelled = "" if self.data.known is None else " with labels"
             alike = np.ptp(needed) == 0 and np.ptp(counts) == 0
             whose = "" if alike else f" for {self._name(worst)}"
             raise CalibrationError(
@@ -120,7 +122,9 @@ class Problem:
     def _check_quantiles(self) -> None:
         """Refuse, from a sample of rows, inputs that cannot mean what they say."""
         rows = self.order[: max(_SAMPLE // len(self.units), 16)]
-        swapped, largest, widest = np.zeros(len(self.units)), 0.0, 0.0
+        swapped = np.zeros(len(self.units))
+        largest = 0.0
+        widest = 0.0
         for _, (truth, point, lower, upper) in self.data.pieces(rows):
             swapped += (lower > upper).sum(0)
             with np.errstate(over="ignore"):
@@ -138,17 +142,19 @@ class Problem:
 
     def _check_useful(self, lam: NDArray[np.float64]) -> None:
         """Refuse a multiplier [d] that was inflated to stretch sides of next to no width."""
-        typical, largest = np.zeros((2, 1, len(lam))), np.zeros(len(lam))
+        typical = np.zeros((2, 1, len(lam)))
+        largest = np.zeros(len(lam))
         for _, (truth, point, lower, upper) in self.data.pieces(self.order):
             typical += half_widths(point, lower, upper).sum(1, np.float64, keepdims=True) / len(self.order)
             largest = np.fmax(largest, np.fmax.reduce(np.abs(truth - point)))
-        narrow, crossed = np.zeros((2, len(lam)))
+        narrow = np.zeros(len(lam))
+        crossed = np.zeros(len(lam))
         guarded = ~self.data.free[:, None]
         for _, (truth, point, lower, upper) in self.data.pieces(self.order):
-            halves, errors = half_widths(point, lower, upper), np.stack([point - truth, truth - point])
-            narrow += ((halves <= np.maximum(typical / _USELESS, FLOOR)) & guarded).any(0).sum(0) / len(
-                self.order
-            )
+            halves = half_widths(point, lower, upper)
+            errors = np.stack([point - truth, truth - point])
+            collapsed = (halves <= np.maximum(typical / _USELESS, FLOOR)) & guarded
+            narrow += collapsed.any(0).sum(0) / len(self.order)
             crossed += ((halves <= FLOOR) & (errors > FLOOR) & guarded).sum((0, 1))
         # Coordinates are judged alone where each has its own promise, and otherwise together.
         totals = np.stack([lam * typical.max((0, 1)) / self.units, largest / self.units, narrow, crossed])
@@ -158,8 +164,8 @@ class Problem:
         for i, (length, error, narrow, crossed) in enumerate(totals.T.tolist()):
             waste = length / error if error else 0
             if waste > _USELESS and (crossed or narrow > many or waste > _USELESS**2):
-                whose = f" for {self._name(i)}" * (self.control == "factor")
-                cause = "are crossed (lower above point, or upper below it), or " * bool(crossed)
+                whose = f" for {self._name(i)}" if self.control == "factor" else ""
+                cause = "are crossed (lower above point, or upper below it), or " if crossed else ""
                 raise CalibrationError(
                     f"{narrow:.2%} of the quantiles{whose} {cause}have almost no width on one side. A multiplier "
                     f"that stretches them makes intervals {waste:.3g} times the largest error: use additive scaling"

@@ -30,7 +30,8 @@ def sample_quantiles(samples: ArrayLike, alpha: float = 0.1, axis: int = 1) -> t
             f"{m} samples are too few for alpha={alpha}: draw at least {needed}, or raise alpha"
         )
     out = np.empty((4, *array.shape[:-1]), np.result_type(np.float32, array))
-    rows, targets = (array, out) if array.ndim > 1 else (array[None], out[:, None])
+    rows = np.atleast_2d(array)
+    targets = out if array.ndim > 1 else out[:, None]
     step = max((1 << 20) // max(math.prod(rows.shape[1:]), 1), 1)
     for start in range(0, len(rows), step):
         ordered = np.array(rows[start : start + step], order="C")

@@ -27,14 +27,18 @@ def _float_at(rank: int) -> np.float32:
 
 def _least(passes: Callable[[np.float32], bool]) -> float:
     """The least float32 that passes a monotone test. Losses change only at critical lambdas, so it is one."""
-    failing, passing = -_LARGEST, _LARGEST
+    failing = -_LARGEST
+    passing = _LARGEST
     if not passes(_float_at(passing)):
         raise CalibrationError(
             "no finite lambda controls the risk: rescale the data, or use additive scaling"
         )
     while passing - failing > 1:
         middle = (failing + passing) // 2
-        failing, passing = (failing, middle) if passes(_float_at(middle)) else (middle, passing)
+        if passes(_float_at(middle)):
+            passing = middle
+        else:
+            failing = middle
     return float(_float_at(passing))
 
 
@@ -46,7 +50,8 @@ class _Losses:
 
     def __init__(self, critical: Critical, clips: Rows) -> None:
         critical.sort(axis=1)
-        self.critical, self.clips = critical, clips
+        self.critical = critical
+        self.clips = clips
         self._before_row = np.arange(len(critical)) * critical.shape[1] - 1
         self.sizes = self._covered(np.float32(np.inf))
 
@@ -56,10 +61,12 @@ class _Losses:
         return (sizes - covered) / sizes
 
     def _covered(self, lam: np.float32, rows: int | None = None) -> NDArray[Any]:
-        width, values = self.critical.shape[1], self.critical.reshape(-1)
+        width = self.critical.shape[1]
+        values = self.critical.reshape(-1)
         start = self._before_row[:rows]
         # A binary search in every row at once, for its last covered value.
-        last, left = start.copy(), width
+        last = start.copy()
+        left = width
         while left:
             step = (left + 1) // 2
             last += step * (values[last + step] <= lam)

@@ -16,12 +16,15 @@ class DriftMonitor:
     def __init__(self, frames_between_false_alarms: float = 1e7, gap: int = 30) -> None:
         if gap < 1 or not frames_between_false_alarms > gap:
             raise InputError("gap must be 1 or more, and frames_between_false_alarms larger than gap")
-        self.gap, self._threshold = gap, frames_between_false_alarms / gap
+        self.gap = gap
+        self._threshold = frames_between_false_alarms / gap
         self.reset()
 
     def reset(self) -> None:
         """Start again, after an alarm has been dealt with."""
-        self.alarm, self._evidence, self._wait = False, 0.0, 0
+        self.alarm = False
+        self._evidence = 0.0
+        self._wait = 0
 
     def update(self, result: Result | float) -> bool:
         """Take the next frame's result, or its p-value. Returns `alarm`, which stays set until `reset`."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -315,3 +316,50 @@ def test_other_refusals():
             found.apply(*quantiles)
     with pytest.raises(CalibrationError, match="at least 19"):
         sample_quantiles(np.zeros((4, 18, 2)))
+
+
+@pytest.mark.parametrize("method", [rcps, krcps])
+def test_pandas_tables_give_the_same_result_as_their_values(method):
+    arrays = problem(400, 3, dtype=np.float64)
+    arrays[0][::7, 1] = np.nan
+    clips = np.arange(400) // 2
+    index = pd.MultiIndex.from_arrays([["drive"] * 400, [f"{clip:03}" for clip in clips]])
+    columns = pd.MultiIndex.from_product([["car"], ["x", "y", "z"]])
+    tables = [pd.DataFrame(array, index, columns).astype("Float64") for array in arrays]
+    known = tables[0].notna().astype("boolean")
+    found = method(*tables, known=known, sequences=index, names=columns)
+    expected = method(*arrays, known=~np.isnan(arrays[0]), sequences=clips)
+    np.testing.assert_array_equal(found.lam, expected.lam)
+    np.testing.assert_array_equal(found.apply(*tables[1:]), expected.apply(*arrays[1:]))
+    with pytest.raises(CalibrationError, match="truth has NaN.*known="):
+        method(*tables)
+
+
+DAYS = pd.Series(pd.date_range("2026-01-01", periods=100)).where(np.arange(100) != 3)
+
+
+@pytest.mark.parametrize("option", ["sequences", "strata"])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        DAYS,
+        DAYS - DAYS[0],
+        DAYS.dt.tz_localize("UTC"),
+        DAYS.dt.to_period("D"),
+        DAYS.dt.dayofyear.astype("Int64"),
+        DAYS.dt.day_name().astype("string"),
+        DAYS.dt.day_name().astype("category"),
+        pd.MultiIndex.from_arrays([np.arange(100), DAYS]),
+        np.ma.masked_equal(np.arange(100), 3),
+    ],
+)
+def test_a_missing_clip_or_stratum_is_refused_however_it_is_marked(option, labels):
+    with pytest.raises(CalibrationError, match=f"{option} has no label at position 3"):
+        rcps(*problem(100, 3), **{option: labels})
+
+
+@pytest.mark.parametrize(("value", "cause"), [("1.5", "real numbers"), (2**60, "subtract one offset")])
+def test_nullable_tables_are_checked_like_arrays(value, cause):
+    table = pd.DataFrame([[value, value], [None, value]] * 50, dtype=object).convert_dtypes()
+    with pytest.raises(CalibrationError, match=cause):
+        rcps(table, *problem(100, 2)[1:], known=table.notna())
