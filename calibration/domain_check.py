@@ -43,8 +43,8 @@ def _sampled(samples: Iterable[Sample], kept: list[Sample], rng: np.random.Gener
 
 
 def _fitted(fitting: Observed, tuning: Observed, views: Collection[str], made_up: Observed) -> Detector:
-    fitting = fitting[~fitting.blank]
-    held_out = [tuning[(tuning.view == view) & ~tuning.blank] for view in views]
+    fitting = fitting[~fitting.excluded]
+    held_out = [tuning[(tuning.view == view) & ~tuning.excluded] for view in views]
     if not len(fitting) or not all(map(len, held_out)):
         raise CalibrationError(
             "every row for the domain check is wholly masked, or has a side input far from training's: add others"

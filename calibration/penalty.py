@@ -22,7 +22,8 @@ _DEVIATIONS = 3.3  # one held-out logit in 2,000 would pass this, if they were n
 _RADIUS = 0.75  # of a ball, as a share of the way to the nearest familiar row
 _SAME = 1.0  # in standard deviations: a familiar row so near a ball's centre is itself blank, or noise
 _DEPTH = 8  # a ball's term at its centre, in limits
-_MOST_LOST = 0.08  # of held-out rows. If more lie in one kind's balls, such frames are the user's own
+_MOST_SAME = 0.1  # of held-out rows: those that are blank, or noise, themselves
+_MOST_NEAR = 0.02  # of the others: those that the balls may take in
 
 
 def _logistic(familiar: Floats, outliers: Floats, ridge: float) -> tuple[Floats, float]:
@@ -61,6 +62,18 @@ def _plane(detector: Detector, familiar: Floats, held_out: Floats, outliers: Flo
     return Penalty(detector.limit * on_white[:, None], detector.limit * np.array([bias - onset]), np.zeros(1))
 
 
+def _shrinkage(reaches: Floats) -> float:
+    """The share of their radii that balls keep, given the share at which each held-out row would be inside one.
+
+    It is 0 if the user's own frames are of this kind, as when a model measures a flat colour.
+    """
+    same = reaches < 0.05
+    if same.mean() > _MOST_SAME:
+        return 0.0
+    share = float(np.quantile(reaches[~same], _MOST_NEAR))
+    return share if share > 0.4 else 0.0
+
+
 def _balls(detector: Detector, familiar: Floats, held_out: Floats, outliers: Floats) -> Penalty:
     """A ball around each of `outliers` that `detector` does not already flag by a wide margin.
 
@@ -70,11 +83,11 @@ def _balls(detector: Detector, familiar: Floats, held_out: Floats, outliers: Flo
     distances = cdist(detector.whitened(familiar), centres)
     unlike = distances.min(1, initial=np.inf) > _SAME
     radii = _RADIUS * distances[unlike].min(0, initial=3 * detector.limit + _SAME)
+    radii *= _shrinkage((cdist(detector.whitened(held_out), centres) / radii).min(1, initial=1))
+    well_inside = cdist(centres, centres) < radii / 4
     kept = np.zeros(len(centres), bool)
-    if np.mean((cdist(detector.whitened(held_out), centres) < radii).any(1)) <= _MOST_LOST:
-        well_inside = cdist(centres, centres) < radii / 4
-        for i in np.argsort(-radii):
-            kept[i] = not well_inside[i, kept].any()
+    for i in np.argsort(-radii):
+        kept[i] = radii[i] > 0 and not well_inside[i, kept].any()
     centres = centres[kept]
     depth = _DEPTH * detector.limit
     curvature = depth / radii[kept] ** 2

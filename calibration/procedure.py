@@ -24,7 +24,7 @@ from ..runtime.errors import CalibrationError, EngineError, InputError
 from ..runtime.guarantee.domain import Detector
 from ..runtime.guarantee.intervals import Floats, Widener
 from .certify import certify, strata
-from .detector import fit_detector
+from .domain_check import fit_domain_checks
 from .promise import CalibrationChanges
 from .request import Request
 from .risk.control import Calibration
@@ -57,11 +57,6 @@ def _alike(manifest: Manifest, probes: Floats, others: Floats) -> bool:
     found, moved = layout.split(probes + 4 * (others - probes))
     close = np.allclose(moved, summaries, rtol=1e-3, atol=1e-3 * np.abs(summaries).mean())
     return close and Widener(1, Promise(), manifest.reported).agree(found, expected)
-
-
-def _detector(fitting: Observed, tuning: Observed, rows: Observed) -> Detector:
-    views = [tuning[(tuning.view == view) & ~tuning.blank] for view in np.unique(rows.view)]
-    return fit_detector(fitting.summaries, [(view.summaries, view.clip) for view in views])
 
 
 def _in_domain(
@@ -105,7 +100,7 @@ def _entry(
     if detector is not None:
         data = detector.encode()
         files[content_name(f"domain.{engine.backend}.{engine.precision}", data, ".npz")] = data
-        scores = tuple(detector.score(row) for row in summaries)
+        scores = tuple(detector.distance(summaries).tolist())
     rows = _in_domain(manifest.promise, rows, detector, held_out)
     calibration = certify(manifest, manifest.promise, rows, held_out)
     entry = EngineCalibration(
@@ -181,8 +176,15 @@ def calibrate_engines(
         tuned = rows("Tuning", Purpose.TUNING, list(runners))
         detectors = {}
         if manifest.promise.domain_check:
-            fitted = rows("Fitting the domain check", Purpose.DETECTOR, list(probes))
-            detectors = {each: _detector(fitted[each], tuned[each], calibrating[each]) for each in probes}
+            sources = request.sources(bundle, Purpose.DETECTOR, engines[0])
+            fitted = fit_domain_checks(
+                manifest,
+                [runners[each] for each in probes],
+                draw(sources, Purpose.DETECTOR, "Fitting the domain check"),
+                [tuned[each] for each in probes],
+                np.unique(calibrating[_Batched(engines[0], 1)].view).tolist(),
+            )
+            detectors = dict(zip(probes, fitted, strict=True))
     widths = {batched: _tuning_width(manifest, found) for batched, found in tuned.items()}
     entries = []
     files = {}

@@ -25,7 +25,7 @@ _CHUNK = 64  # frames at a time, so that each engine's weights stay in the cache
 class Observed:
     """The `truth` [n, K], one engine's `ends` [n, 3, K] and `summaries` [n, G], and [n] facts about each row.
 
-    Rows of one `clip` are dependent. A `blank` row is one that `Exclusions` rules out. `inputs` is [n, S].
+    Rows of one `clip` are dependent. An `excluded` row is one that `Exclusions` rules out. `inputs` is [n, S].
     """
 
     truth: Floats
@@ -34,7 +34,7 @@ class Observed:
     corruption: NDArray[np.str_]
     view: NDArray[np.str_]
     clip: NDArray[np.intp]
-    blank: NDArray[np.bool_]
+    excluded: NDArray[np.bool_]
     inputs: Floats
     recording: NDArray[np.str_]
 
@@ -56,7 +56,7 @@ class Observed:
 
     def in_domain(self, detector: Detector | None) -> NDArray[np.bool_]:
         """[n]: what serving would say."""
-        rows = zip(domain_scores(detector, self.summaries).tolist(), self.blank.tolist(), strict=True)
+        rows = zip(domain_scores(detector, self.summaries).tolist(), self.excluded.tolist(), strict=True)
         return np.array([verdict(detector, score, excluded)[0] for score, excluded in rows], bool)
 
 

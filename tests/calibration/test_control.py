@@ -331,7 +331,7 @@ def test_pandas_tables_give_the_same_result_as_their_values(method):
     expected = method(*arrays, known=~np.isnan(arrays[0]), sequences=clips)
     np.testing.assert_array_equal(found.lam, expected.lam)
     np.testing.assert_array_equal(found.apply(*tables[1:]), expected.apply(*arrays[1:]))
-    with pytest.raises(CalibrationError, match="truth has NaN.*known="):
+    with pytest.raises(CalibrationError, match=r"truth has NaN.*known="):
         method(*tables)
 
 
@@ -346,7 +346,7 @@ DAYS = pd.Series(pd.date_range("2026-01-01", periods=100)).where(np.arange(100) 
         DAYS - DAYS[0],
         DAYS.dt.tz_localize("UTC"),
         DAYS.dt.to_period("D"),
-        DAYS.dt.dayofyear.astype("Int64"),
+        DAYS.dt.day_of_year.astype("Int64"),
         DAYS.dt.day_name().astype("string"),
         DAYS.dt.day_name().astype("category"),
         pd.MultiIndex.from_arrays([np.arange(100), DAYS]),
