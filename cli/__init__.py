@@ -22,6 +22,7 @@ from . import (
     wrapping,
 )
 from .printing import print_error, tell
+from .repeats import Command
 
 _EXTRAS: dict[str, str] = dict.fromkeys(
     (
@@ -53,7 +54,7 @@ for panel, commands in {
     "Your own stack": (wrapping.wrap, freezing.freeze),
 }.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(cls=Command, rich_help_panel=panel)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,44 +1,26 @@
 """predict, for images and videos."""
 
+import math
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
 from . import options
-from .printing import plain, print_error, print_json, print_table
+from .printing import tell
+from .results import ByFrame, Detection, Printer
 
 if TYPE_CHECKING:
-    from ..runtime import Model, Result
-
-_OUT_OF_DOMAIN = "OUT OF DOMAIN. No guarantee applies to these intervals."
-
-
-def print_result(title: str, result: "Result", truth: Sequence[float] = ()) -> None:
-    from ..runtime.result import Interval, format_interval
-
-    print(plain(title) + ("" if result.in_domain else f": {_OUT_OF_DOMAIN}"))
-    rows = [[f.name, f.unit, *format_interval(f, result[f.name])] for f in result.factors]
-    for row, factor, value in zip(rows, result.factors, truth, strict=False):
-        lower, _, upper = result[factor.name]
-        row += [
-            format_interval(factor, Interval(value, value, value))[1],
-            "yes" if lower <= value <= upper else "no",
-        ]
-    print_table(
-        ["factor", "unit", "lower", "point", "upper", *["truth", "covered"] * bool(truth)], rows, left=2
-    )
+    from ..runtime import Model
 
 
 def _panel_paths(files: Sequence[Path], folder: Path) -> list[Path]:
     """A name for each panel that is no other panel's, and no input's."""
     from ..runtime.inputs.video import is_video
 
-    paths, counts = [], {}
+    paths = []
+    counts: dict[str, int] = {}
     taken = {
         file.name.casefold()
         for file in files
@@ -55,74 +37,82 @@ def _panel_paths(files: Sequence[Path], folder: Path) -> list[Path]:
     return paths
 
 
-@dataclass
-class _Job:
-    """One run of the command: what it does with each input, and how things have gone so far."""
+def _side_inputs(items: Sequence[str], model: "Model") -> dict[str, float]:
+    """Repeated NAME=VALUE options."""
+    from ..runtime import InputError
 
-    model: "Model"
-    mask: Path | None
-    region: tuple[float, float, float, float] | None
-    as_json: bool
-    failed: bool = False
-    guaranteed: bool = False
+    names = [each.name for each in model.inputs]
+    values: dict[str, float] = {}
+    for item in items:
+        name, _, text = (part.strip() for part in item.partition("="))
+        if name not in names:
+            raise InputError(
+                f"no side input is named {name!r}: this bundle reads {', '.join(names) or 'none'}"
+            )
+        if name in values:
+            raise InputError(f"--input {name} is given twice: for several values, list them in --boxes FILE")
+        try:
+            values[name] = float(text)
+        except ValueError:
+            values[name] = math.nan
+        if not math.isfinite(values[name]):
+            raise InputError(f"--input {item} is not a name and a finite number, such as {name}=8.5")
+    return values
 
-    def _fail(self, file: Path, error: Exception) -> None:
-        print_error(error if str(file) in str(error) else f"{file}: {error}")
-        self.failed = True
 
-    def _print_json(self, file: Path, result: "Result", panel: Path | None, **place: Any) -> None:
-        engine = {"backend": self.model.backend, "precision": self.model.precision}
-        drawn = {} if panel is None else {"panel": str(panel)}
-        print_json({"file": str(file), **place, **result.to_dict(), **engine, **drawn})
+def _listed(paths: Sequence[Path], with_table: bool, printer: Printer) -> list[Path]:
+    """A table picks among all the pictures and videos in a folder, at any depth."""
+    from ..runtime import InputError
+    from ..runtime.inputs.images import find_images
+    from ..runtime.inputs.video import is_video
 
-    def images(self, inputs: Sequence[tuple[Path, Path | None]]) -> None:
-        from ..runtime import InputError
+    files = []
+    for path in paths:
+        videos = sorted(filter(is_video, path.rglob("[!.]*"))) if with_table and path.is_dir() else []
+        try:
+            files += find_images([path], recursive=with_table)
+        except InputError as error:
+            if not videos:
+                printer.fail(path, error)
+        files += videos
+    return files
 
-        files = [file for file, _ in inputs]
-        results = self.model.stream(files, self.mask, region=self.region, depth=16, errors="yield")
-        for (file, panel), result in zip(inputs, results, strict=True):
-            if isinstance(result, InputError):
-                self._fail(file, result)
-                continue
-            if panel is not None:
-                self.model.panel(result).save(panel, compress_level=1)
-            if self.as_json:
-                self._print_json(file, result, panel)
-            else:
-                print_result(str(file), result)
-            self.guaranteed |= result.in_domain
 
-    def videos(self, inputs: Sequence[tuple[Path, Path | None]]) -> None:
-        from ..runtime import InputError
+def _table_rows(table: Path, files: Sequence[Path], given: Detection, model: "Model") -> dict[Path, ByFrame]:
+    from ..runtime import InputError
+    from .detections import read_detections
 
-        for file, copy in inputs:
-            try:
-                self._video(file, copy)
-            except InputError as error:
-                self._fail(file, error)
+    columns = [each.name for each in model.inputs if each.name not in given.inputs]
+    found = read_detections(table, files, columns)
+    rows = [row for frames in found.values() for listed in frames.values() for row in listed]
+    whole = [row.line for row in rows if row.box is None]
+    if given.box is not None and len(whole) < len(rows):
+        raise InputError(f"{table} has boxes, so leave out --region")
+    advice = "give each in pixels, as box_left, box_top, box_width, box_height, or as xmin, ymin, xmax, ymax"
+    if len(whole) == len(rows) and not columns:
+        raise InputError(f"{table} has no boxes: {advice}")
+    if whole and model.needs_box and given.box is None:
+        raise InputError(
+            f"{table}, line {whole[0]}: this bundle learnt from boxes, and this row has none: {advice}"
+        )
+    if unlisted := [file for file in files if file not in found]:
+        tell(f"{len(unlisted)} of the {len(files)} files have no row in {table}, such as {unlisted[0]}")
+    return found
 
-    def _video(self, file: Path, copy: Path | None) -> None:
-        from ..runtime.drawing.caption import captioned
-        from ..runtime.inputs.images import read_mask
-        from ..runtime.inputs.video import read_video, video_writer
-        from ..runtime.result import describe_interval
 
-        mask = None if self.mask is None else read_mask(self.mask)
-        with ExitStack() as stack:
-            add = None
-            for frame in stack.enter_context(closing(read_video(file))):
-                pixels, layout = frame.buffer()
-                result = self.model.predict(pixels, mask, layout=layout, region=self.region)
-                if copy is not None:
-                    add = add or stack.enter_context(video_writer(copy))
-                    add(frame.time, captioned(pixels if layout == "rgb" else frame.rgb(), result))
-                if self.as_json:
-                    self._print_json(file, result, copy, frame=frame.number, time=round(frame.time, 6))
-                else:
-                    parts = [] if result.in_domain else [_OUT_OF_DOMAIN]
-                    parts += map(describe_interval, result.factors, result.intervals())
-                    print(plain(f"{file}, frame {frame.number} at {frame.time:.3f} s:  {'  '.join(parts)}"))
-                self.guaranteed |= result.in_domain
+def _check_without_table(given: Detection, model: "Model") -> None:
+    from ..runtime import InputError
+
+    if model.needs_box and given.box is None:
+        raise InputError(
+            "this bundle learnt from boxes, and has no answer for a whole frame: "
+            "give --boxes FILE, or --region LEFT TOP WIDTH HEIGHT"
+        )
+    if missing := [each.name for each in model.inputs if each.name not in given.inputs]:
+        raise InputError(
+            f"the side input {', '.join(missing)} is missing: "
+            f"give --input {missing[0]}=VALUE, or a column of that name in --boxes FILE"
+        )
 
 
 def predict(
@@ -145,31 +135,42 @@ def predict(
         tuple[float, float, float, float] | None,
         Option(metavar="LEFT TOP WIDTH HEIGHT", help="Read only this part."),
     ] = None,
+    boxes: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="A table with a row for each result: its file or frame, its box if any, and its side inputs.",
+        ),
+    ] = None,
+    side_inputs: Annotated[
+        list[str] | None,
+        Option("--input", metavar="NAME=VALUE", help="A side input that is the same throughout. Repeatable."),
+    ] = None,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
     threads: options.Threads = None,
 ) -> None:
     """Intervals for images and videos. A bad file is reported, the rest are done, and the exit status is 1."""
-    from ..runtime import InputError, load
-    from ..runtime.inputs.images import find_images
-    from ..runtime.inputs.video import is_video
+    from ..runtime import load
+    from ..runtime.inputs.images import read_mask
+    from .predictions import Predictor, Task
 
-    files, failed = [], False
-    for path in inputs:
-        try:
-            files += find_images([path])
-        except InputError as error:
-            print_error(error)
-            failed = True
     with load(bundle, backend=backend, precision=precision, threads=threads) as model:
-        job = _Job(model, mask, region, as_json, failed)
-        panels: Sequence[Path | None] = [None] * len(files)
-        if panel is not None and files:
+        printer = Printer(model, as_json)
+        given = Detection(region, _side_inputs(side_inputs or (), model))
+        if boxes is None:
+            _check_without_table(given, model)
+        missing = None if mask is None else read_mask(mask)
+        files = _listed(inputs, boxes is not None, printer)
+        panels = [None] * len(files) if panel is None else _panel_paths(files, panel)
+        tasks = [Task(file, path, None) for file, path in zip(files, panels, strict=True)]
+        if boxes is not None and files:
+            rows = _table_rows(boxes, files, given, model)
+            tasks = [Task(task.file, task.panel, rows[task.file]) for task in tasks if task.file in rows]
+        if panel is not None and tasks:
             panel.mkdir(parents=True, exist_ok=True)
-            panels = _panel_paths(files, panel)
-        for video, run in groupby(zip(files, panels, strict=True), lambda pair: is_video(pair[0])):
-            (job.videos if video else job.images)(list(run))
-        if job.guaranteed and not as_json:
+        Predictor(model, missing, given, printer).run(tasks)
+        if printer.guaranteed and not as_json:
             print(model.guarantee)
-    if job.failed:
+    if printer.failed:
         raise Exit(1)

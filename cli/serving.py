@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from . import options
-from .predicting import print_result
 from .printing import plain, print_calibrations, print_error, print_json, print_table
+from .results import print_result
 
 if TYPE_CHECKING:
     from ..runtime import Factor, Promise

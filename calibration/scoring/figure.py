@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from ...data.dataset import Role
 from ...data.degrade.corruptions import Corruption
@@ -12,14 +12,18 @@ from ...data.pictures import load_rows
 from ...data.samples import Purpose, Sample, degraded, named_corruptions
 from ...runtime.bundle.factors import Factor
 from ...runtime.bundle.folder import Location
+from ...runtime.drawing.bars import LIGHT, Bar, Colour, font
 from ...runtime.errors import InputError
 from ...runtime.model import Model
 from ...runtime.result import Interval, describe_interval, format_interval
 from .evaluation import unseen_rows
 
-_PAPER, _INK, _FAINT, _TRACK = (250, 250, 248), (28, 30, 36), (104, 108, 118), (222, 223, 226)
-_BLUE, _RED, _GREEN = (38, 110, 214), (200, 40, 36), (20, 140, 70)
-_MARGIN, _GAP, _LINE, _NAMES, _SCALE = 16, 4, 22, 72, 300
+_GREEN = (20, 140, 70)
+_MARGIN = 16
+_GAP = 4
+_LINE = 22
+_NAMES = 72
+_SCALE = 300
 
 
 def _original(model: Model, index: int, data: Location | None, seed: int) -> Sample:
@@ -53,7 +57,7 @@ class _Sheet:
         self.tile = round(height * shape[1] / shape[0]), height
         self.scale = self.left(columns) + _MARGIN
         size = self.scale + _SCALE + 2 * _MARGIN, self.top(rows) + _LINE * notes + _MARGIN
-        self.image = Image.new("RGB", size, _PAPER)
+        self.image = Image.new("RGB", size, LIGHT.paper)
         self.pen = ImageDraw.Draw(self.image)
 
     def left(self, column: int) -> int:
@@ -62,23 +66,20 @@ class _Sheet:
     def top(self, row: int) -> int:
         return _MARGIN + _LINE + row * (self.tile[1] + _GAP)
 
-    def text(
-        self, x: float, y: float, text: str, colour: tuple[int, int, int] = _INK, anchor: str = "la"
-    ) -> None:
-        self.pen.text((x, y), text, colour, ImageFont.load_default(14), anchor)
+    def text(self, x: float, y: float, text: str, colour: Colour = LIGHT.ink, anchor: str = "la") -> None:
+        self.pen.text((x, y), text, colour, font(14), anchor)
 
     def picture(self, x: int, row: int, picture: Image.Image) -> None:
         self.image.paste(picture.resize(self.tile), (x, self.top(row)))
 
     def bar(self, row: int, factor: Factor, interval: Interval, truth: float, warning: str) -> None:
-        places = np.interp([*interval, truth], factor.span, (self.scale, self.scale + _SCALE))
-        (lower, point, upper, true), y = places.tolist(), self.top(row) + self.tile[1] // 2
-        self.pen.rectangle((self.scale, y - 4, self.scale + _SCALE, y + 4), _TRACK)
-        self.pen.rectangle((lower, y - 4, upper, y + 4), _RED if warning else _BLUE)
-        self.pen.rectangle((point - 1, y - 8, point + 1, y + 8), _INK)
+        y = self.top(row) + self.tile[1] // 2
+        bar = Bar(factor, self.scale, self.scale + _SCALE, y, 8)
+        bar.draw(self.pen, interval, LIGHT, guaranteed=not warning)
+        true = bar.place(truth)
         self.pen.polygon([(true, y - 9), (true - 7, y - 21), (true + 7, y - 21)], _GREEN)
         self.text(self.scale, y + 14, describe_interval(factor, interval))
-        self.text(self.scale, y + 14 + _LINE, warning, _RED)
+        self.text(self.scale, y + 14 + _LINE, warning, LIGHT.warning)
 
 
 def degradation_figure(
@@ -91,16 +92,23 @@ def degradation_figure(
     credit: str = "",
 ) -> Image.Image:
     """The factor `name` (by default the first) of a picture that `seed` chooses, under each of `corruptions`."""
-    manifest, name = model.bundle.manifest, name or model.names[0]
+    manifest = model.bundle.manifest
+    name = name or model.names[0]
     if name not in model.names:
         raise InputError(f"no factor is named {name!r}: there are {', '.join(model.names)}")
-    index, mask = model.names.index(name), manifest.preprocessing.mask
+    index = model.names.index(name)
+    mask = manifest.preprocessing.mask
     levels = named_corruptions(corruptions or _rising(manifest.corruptions), mask)
-    factor, original = manifest.reported[index], _original(model, index, data, seed)
-    truth, drawn = float(original.truth[index]), manifest.generator is not None
+    factor = manifest.reported[index]
+    original = _original(model, index, data, seed)
+    truth = float(original.truth[index])
+    drawn = manifest.generator is not None
     headings = ["input", *(["lower end", "best guess", "upper end"] if drawn else [])]
-    notes = ["The ends are illustrations: the generator moves along a direction fitted to the labels."]
-    notes = [*notes[: drawn and factor.kind == "label"], *credit.splitlines()]
+    notes = credit.splitlines()
+    if drawn and factor.kind == "label":
+        notes.insert(
+            0, "The ends are illustrations: the generator moves along a direction fitted to the labels."
+        )
     sheet = _Sheet(len(levels), len(headings), original.frame.shape, len(notes))
 
     sheet.text(_MARGIN, _MARGIN, "original")
@@ -111,11 +119,11 @@ def degradation_figure(
     sheet.text(sheet.scale, _MARGIN, f"true {name}: {value} {factor.unit}", _GREEN)
     for row, level in enumerate(levels):
         # The same seed for each level, so that a heavier mask or noise adds to the lighter one.
-        (view,) = degraded([original], [level], (), mask, np.random.default_rng(seed))
-        result = model.predict(view.pixels, view.mask)
+        (sample,) = degraded([original], [level], (), mask, np.random.default_rng(seed))
+        result = model.predict_prepared(sample.frame, sample.inputs)
         sheet.text(sheet.left(0) - 8, sheet.top(row) + sheet.tile[1] / 2, level.name, anchor="rm")
         for column, picture in enumerate(
-            [Image.fromarray(view.pixels), *(model.render(result, name) if drawn else ())]
+            [Image.fromarray(sample.pixels), *(model.render(result, name) if drawn else ())]
         ):
             sheet.picture(sheet.left(column), row, picture)
         warning = "" if level.name in ("clean", *manifest.corruptions) else "not a calibrated corruption"
@@ -123,5 +131,5 @@ def degradation_figure(
             row, factor, result[name], truth, warning if result.in_domain else "out of domain: no guarantee"
         )
     for line, note in enumerate(notes):
-        sheet.text(_MARGIN, sheet.top(len(levels)) + _GAP + line * _LINE, note, _FAINT)
+        sheet.text(_MARGIN, sheet.top(len(levels)) + _GAP + line * _LINE, note, LIGHT.faint)
     return sheet.image

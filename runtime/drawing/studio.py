@@ -28,7 +28,9 @@ class Studio:
         return self._painter
 
     def _check(self, result: Result) -> None:
-        if result.names != self._manifest.names or len(result.features) != self._manifest.outputs.features:
+        manifest = self._manifest
+        sizes = len(result.features), 0 if result.inputs is None else len(result.inputs)
+        if result.names != manifest.names or sizes != (manifest.outputs.features, len(manifest.inputs)):
             raise InputError("this result comes from another model: draw it with the one that predicted it")
 
     def warm(self) -> None:
@@ -50,13 +52,14 @@ class Studio:
     def panel(self, result: Result, guarantee: str) -> Image.Image:
         self._check(result)
         if self._manifest.generator is None:
-            return compose(result, guarantee)
+            return compose(result, guarantee, self._manifest.inputs)
         with self._lock:
             painter = self._opened()
             styles = painter.styles(result)
             return compose(
                 result,
                 guarantee,
+                self._manifest.inputs,
                 painter.draw(styles),
                 lambda members: painter.ends(styles, members, result),
             )

@@ -84,10 +84,9 @@ def test_json_lines_and_an_annotated_copy(cli, model, scenes, tmp_path):
     assert (status, err, [line["frame"] for line in lines]) == (0, "", list(range(6)))
     assert [line["time"] for line in lines] == [0, 0.05, 0.1, 0.25, 0.3, 0.35]
     assert [line["in_domain"] for line in lines] == [True] * 5 + [False]
-    for line, pixels in zip(lines[:5], frames, strict=False):
-        assert line["factors"]["distance"]["point"] == pytest.approx(
-            model.predict(pixels)["distance"].point, abs=0.2
-        )
+    for line, frame in zip(lines, read_video(video), strict=True):
+        assert np.abs(frame.rgb().astype(int) - frames[frame.number]).max() <= 2
+        assert line["factors"] == model.predict(frame.rgb()).to_dict()["factors"]
     copy = list(read_video(tmp_path / "drive.panel.mp4"))
     assert [frame.time for frame in copy] == pytest.approx([line["time"] for line in lines])
     assert np.abs(copy[0].rgb()[2:640:5, 2::5].astype(int) - frames[0]).mean() < 3

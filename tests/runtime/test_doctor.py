@@ -29,6 +29,14 @@ def test_a_mac_is_told_to_install_nothing_that_has_no_wheel(pretend):
     assert not any("pip" in backends.install_advice(name) for name in ("cuda", "tensorrt", "openvino"))
 
 
+@pytest.mark.parametrize(
+    ("system", "machine"), [("linux", "aarch64"), ("darwin", "arm64"), ("win32", "ARM64")]
+)
+def test_arm_is_not_told_to_install_openvino(pretend, system, machine):
+    pretend(system, machine)
+    assert backends.install_advice("openvino").endswith("use onnxruntime")
+
+
 def test_a_server_is_told_to_replace_onnxruntime(pretend):
     pretend("linux", "x86_64")
     assert "pip uninstall -y onnxruntime" in backends.install_advice("cuda")

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from helpers import distance, ends
+from helpers import assert_alike, assert_resized_alike
+from side_bundle import assert_read, on_gpu, side_bundle
 
 from semint.benchmarks import verify
 from semint.calibration import build, calibrate
@@ -39,10 +40,8 @@ def test_acceptance(bundle_for, engine, scenes):
     _, checks = verify(folder, backend=engine.backend, precision=engine.precision, budget_ms=1e6)
     assert all(check.passed for check in checks), checks
     with load(folder, backend=engine.backend, precision=engine.precision) as model:
-        for scene, result in zip(
-            scenes, model.predict_batch([scene.pixels for scene in scenes]), strict=True
-        ):
-            assert distance(model, result, model.predict(scene.pixels)) < 0.002
+        pictures = [scene.pixels for scene in scenes]
+        assert_alike(model.predict_batch(pictures), map(model.predict, pictures), engine.precision)
 
 
 @pytest.fixture(params=["tensorrt", "cuda"])
@@ -54,16 +53,15 @@ def test_graph_replay_reads_each_new_input(bundle_for, scenes, monkeypatch, back
     folder = bundle_for(backend)
     from semint.runtime.backends.gpu import cudart
 
-    launches, call = [], cudart.call
+    launches = []
+    call = cudart.call
     monkeypatch.setattr(cudart, "call", lambda name, *args: (launches.append(name), call(name, *args))[1])
     with load(folder, backend=backend, precision="fp32") as model:
-        replayed = [ends(model.predict(scene.pixels)) for scene in scenes]
+        replayed = [model.predict(scene.pixels) for scene in scenes]
     assert launches.count("cudaGraphLaunch") >= len(scenes)
     monkeypatch.setattr(cudart.Resources, "_captured", lambda *args: None)
     with load(folder, backend=backend, precision="fp32") as model:
-        np.testing.assert_allclose(
-            replayed, [ends(model.predict(scene.pixels)) for scene in scenes], atol=1e-3
-        )
+        assert_alike(replayed, [model.predict(scene.pixels) for scene in scenes])
 
 
 @pytest.fixture(scope="module", params=["tensorrt", "cuda"])
@@ -95,7 +93,8 @@ def test_frames_on_the_gpu(served, torch, scenes, layout):
     with torch.cuda.stream(stream):
         pitched = torch.from_numpy(padded).cuda()[:, : pixels.shape[1]]
         result = served.predict(pitched, layout=layout, stream=stream.cuda_stream)
-    assert distance(served, result, served.predict(pixels, layout=layout)) < 0.005
+        shown = served.predict(pitched, np.zeros((384, 512), bool), layout=layout, stream=stream.cuda_stream)
+    assert_resized_alike(served, [result], [shown], [served.predict(pixels, layout=layout).frame])
 
 
 def test_boxes_and_masks_on_the_gpu_give_the_hosts_pixels(served, torch, scenes):
@@ -111,5 +110,21 @@ def test_boxes_and_masks_on_the_gpu_give_the_hosts_pixels(served, torch, scenes)
 def test_a_list_of_gpu_frames_is_a_batch(served, torch, scenes):
     pictures = [camera(scene, "rgb") for scene in scenes]
     results = served.predict_batch([torch.from_numpy(pixels).cuda() for pixels in pictures])
-    for result, expected in zip(results, served.predict_batch(pictures), strict=True):
-        assert distance(served, result, expected) < 0.005
+    assert_alike(results, served.predict_batch(pictures), served.precision)
+
+
+@pytest.mark.filterwarnings("error::semint.runtime.EngineWarning")
+def test_side_inputs_reach_the_gpu(backend, torch, scenes, tmp_path):
+    engine = Engine(backend, "fp32")
+    if reason := engine.obstacle():
+        pytest.skip(reason)
+    frame = np.concatenate([scene.pixels for scene in scenes])
+    boxes = [(0, 128 * i, 128, 128) for i in range(20)]
+    speeds = np.linspace(0, 10, 20)
+    bundle = on_gpu(side_bundle(tmp_path, names=["speed"]), [engine])
+    with load(bundle.folder, backend=backend) as model, load("road", precision="fp32") as road:
+        for image in (frame, torch.from_numpy(frame).cuda()):
+            results = model.predict_regions(image, boxes, inputs={"speed": speeds})
+            expected = [(0, i / 20, 1, 1 / 20, speed) for i, speed in enumerate(speeds)]
+            # TensorRT may multiply fp32 as TF32, which has fp16's mantissa.
+            assert_read(road, results, [scene.pixels for scene in scenes], expected, "fp16")

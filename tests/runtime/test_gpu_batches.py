@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import distance
+from helpers import assert_alike
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -13,11 +13,12 @@ from fake_cuda import DeviceArray
 from semint.calibration import calibrate
 from semint.runtime import EngineWarning, load
 
-FRAMES = np.random.default_rng(0).integers(0, 256, (19, 64, 96, 3), np.uint8)
-BOXES = [(3 * i - 5.5, i, 32, 32) for i in range(19)]
+# Flat blocks of 2 x 2 pixels, and boxes of the encoder's size, so that every resize is exact.
+FRAMES = np.random.default_rng(0).integers(0, 256, (19, 32, 48, 3), np.uint8).repeat(2, 1).repeat(2, 2)
+BOXES = [(3 * i + 0.25, i, 32, 32) for i in range(19)]
 
 
-def test_every_way_in_agrees_and_nothing_compiles_once_warm(tiny_copy, monkeypatch):
+def test_every_call_agrees_and_nothing_compiles_once_warm(tiny_copy, monkeypatch):
     cuda = fake_tensorrt.install(monkeypatch).cuda
     fake_onnxruntime.install(monkeypatch, cuda)
     calibrate(tiny_copy.folder, backend="cuda", precision="fp32", n=100)
@@ -37,7 +38,7 @@ def test_every_way_in_agrees_and_nothing_compiles_once_warm(tiny_copy, monkeypat
             (model.predict_regions(FRAMES[0], BOXES), boxed),
             (model.predict_regions(on_gpu[0], BOXES), boxed),
         ):
-            assert max(distance(model, *pair) for pair in zip(found, expected, strict=True)) < 0.01
+            assert_alike(found, expected)
         assert "cudaGraphLaunch" in cuda.calls and "cudaStreamBeginCapture" not in cuda.calls
 
         cuda.calls.clear()

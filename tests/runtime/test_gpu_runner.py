@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
-from helpers import ends
+from helpers import assert_alike, assert_resized_alike
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -218,9 +218,10 @@ def test_boxes_give_the_hosts_results_and_compile_nothing_once_warm(served, cuda
     cuda.cudaStreamSynchronize(LEGACY)
     served.warm([(90, 60)], pictures=False)
     cuda.calls.clear()
+    frames = [served.predict(pixels, region=box).frame for box in boxes]
     for image in (frame, pixels):
-        for box, result in zip(boxes, served.predict_regions(image, boxes), strict=True):
-            np.testing.assert_allclose(ends(result), ends(served.predict(pixels, region=box)), atol=0.01)
+        shown = served.predict_regions(image, boxes, np.zeros((60, 90), bool))
+        assert_resized_alike(served, served.predict_regions(image, boxes), shown, frames)
     assert "cudaMemcpy2DAsync" in cuda.calls and "cudaMalloc" not in cuda.calls
     frame.free()
 
@@ -248,10 +249,13 @@ def test_gpu_frames_wait_for_their_stream_and_stay_on_the_gpu(served, cuda, prot
         frame = DeviceArray(cuda, pixels, padding=13, stream=camera)
         cuda.host_bytes = 0
         result = served.predict(protocol(frame), layout="bgr", region=(7, 3, 100, 61), stream=stream)
-        frame.free()
         sent = cuda.host_bytes
-        expected = served.predict(prepare(rules, pixels, None, "bgr", (7, 3, 100, 61))[..., :3])
-        np.testing.assert_allclose(ends(result), ends(expected), atol=0.01)
+        shown = served.predict(frame, np.zeros((75, 131), bool), layout="bgr", region=(7, 3, 100, 61))
+        served.predict(frame, layout="bgr")  # uploads zeros over the mask, which the next count must not see
+        frame.free()
+        assert_resized_alike(
+            served, [result], [shown], [prepare(rules, pixels, None, "bgr", (7, 3, 100, 61))]
+        )
         assert result.frame is None
     assert sent < np.prod(rules.shape)  # the box and the outputs
     served.panel(result)
@@ -267,15 +271,15 @@ def test_a_call_is_one_graph_launch_and_matches_the_cpu(served, cuda, tiny):
         "cudaStreamSynchronize",
     ]
     with load(tiny.folder, backend="onnxruntime", precision="fp32") as cpu:
-        np.testing.assert_allclose(result.point, cpu.predict(IMAGE).point, atol=1e-3)
+        assert_alike([result], [cpu.predict(IMAGE)], points_only=True)
 
 
 def test_a_long_batch_gives_each_frames_own_result(served):
     images = np.random.default_rng(7).integers(0, 256, (275, 32, 32, 3), np.uint8)
     results = served.predict_batch(images)
     assert np.array_equal([result.frame[..., :3] for result in results], images)
-    for index in (0, 15, 16, 255, 256, 274):
-        np.testing.assert_allclose(ends(results[index]), ends(served.predict(images[index])), atol=1e-3)
+    edges = [0, 15, 16, 255, 256, 274]
+    assert_alike([results[i] for i in edges], map(served.predict, images[edges]))
 
 
 @pytest.mark.parametrize("count", [1, 4, 5, 13])
@@ -290,6 +294,12 @@ def test_each_batch_is_read_while_the_last_one_runs(cuda, count):
     with mirror(SQUARE, 4) as runner:
         assert np.array_equal(runner.run_rows(source()), rows)
     assert busy == [index >= 4 for index in range(count)]
+
+
+def test_asking_whether_cuda_works_leaves_the_current_device(cuda):
+    cuda.cudaSetDevice(1)
+    assert Engine("cuda", "fp32").obstacle() is None
+    assert cuda.cudaGetDevice()[1] == 1
 
 
 def test_cuda_turns_tf32_off_only_where_that_keeps_the_tensor_cores(fakes, tiny):
@@ -334,5 +344,5 @@ def test_the_gpu_benchmark_times_the_same_work_from_host_and_gpu_memory(cuda, ti
         found = {name.removesuffix(": cuda fp16"): call(1) for name, call in calls.items()}
     assert len(found["256 frames"]) == 256
     for job in ("frame", "frame, NV12"):
-        np.testing.assert_allclose(ends(found[f"GPU {job}"]), ends(found[f"host {job}"]), atol=0.02)
+        assert_alike([found[f"GPU {job}"]], [found[f"host {job}"]], "fp16")
     assert len(found["GPU frame, 8 boxes"]) == 8

@@ -10,9 +10,9 @@ pytest.importorskip("tensorrt_rtx")
 import fake_onnxruntime
 import fake_tensorrt
 from fake_cuda import LEGACY, DeviceArray, DlpackArray
-from side_bundle import assert_read, side_bundle
+from side_bundle import assert_read, on_gpu, side_bundle
 
-from semint.calibration.deploy import wanted_plans, with_plan
+from semint.calibration.deploy import wanted_plans
 from semint.runtime import EngineWarning, InputError, load
 from semint.runtime.backends.engines import Engine
 from semint.runtime.backends.gpu.plans import build_plan
@@ -35,16 +35,10 @@ def road():
 
 @pytest.fixture(scope="module")
 def deployed(tmp_path_factory):
-    """The fakes compute on ONNX Runtime's CPU provider, so its calibration is theirs too."""
     bundle = side_bundle(tmp_path_factory.mktemp("side"), names=["speed"])
-    entry = Engine("onnxruntime", "fp32").calibration(bundle.manifest)
     with pytest.MonkeyPatch.context() as patch:
-        fake_tensorrt.install(patch)
-        wanted = wanted_plans(bundle, [])
-        for graph in (ENCODER, "boxes.onnx"):
-            bundle = with_plan(bundle, graph, wanted[graph])
-    entries = [entry.model_copy(update={"backend": backend}) for backend in ("tensorrt", "cuda")]
-    return bundle.updated({}, calibrations=tuple(entries))
+        fake_onnxruntime.install(patch, fake_tensorrt.install(patch).cuda)
+        return on_gpu(bundle, [Engine("tensorrt", "fp32"), Engine("cuda", "fp32")])
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from semint.benchmarks import random_bundle
 from semint.calibration.deploy import wanted_plans
 from semint.runtime import EngineError
 from semint.runtime.backends.engines import matching
-from semint.runtime.backends.gpu.plans import build_plan, read_graph
+from semint.runtime.backends.gpu.plans import build_plan, read_graph, trt
 from semint.runtime.bundle.folder import Bundle
 
 
@@ -38,3 +38,13 @@ def test_a_graph_that_tensorrt_rejects_is_an_error(tiny):
         build_plan("encoder.int8.onnx", tiny.read("encoder.int8.onnx"), [{"input": ((1, 32, 32, 4),) * 3}])
     with pytest.raises(EngineError, match="could not build"):
         build_plan("head.onnx", tiny.read("head.onnx"), [])
+
+
+@pytest.mark.parametrize("kind", [ValueError, RuntimeError])  # from TensorRT-RTX, and from 10.3 and 11
+def test_a_profile_that_tensorrt_rejects_is_an_error(monkeypatch, kind):
+    def refuse(*args):
+        raise kind("shapes are invalid")
+
+    monkeypatch.setattr(trt.IOptimizationProfile, "set_shape", refuse)
+    with pytest.raises(EngineError, match=r"could not use the profile .* shapes are invalid"):
+        build_plan("head.onnx", Bundle.open("road").read("head.onnx"), [{"input": ((1, 1),) * 3}])

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from helpers import ends
+from helpers import assert_alike, ends
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -105,8 +105,7 @@ def test_results_match_the_cpu_and_own_their_memory(served, tiny, trt):
     with load(tiny.folder, backend="onnxruntime", precision="fp32") as cpu:
         expected = cpu.predict(IMAGE)
         assert np.abs(picture - np.asarray(cpu.render(first, "pair").upper)).max() <= 1
-    for result in (first, *batch):
-        np.testing.assert_allclose(result.point, expected.point, atol=1e-3)
+    assert_alike([first, *batch], [expected] * 18, points_only=True)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -181,6 +180,19 @@ def test_every_failure_is_an_error_and_leaks_nothing(trt, deployed, name):
         load(deployed.folder, backend="tensorrt", precision="fp32")
 
 
+@pytest.mark.parametrize("name", ["infer_shapes", "set_optimization_profile_async", "execute_async_v3"])
+def test_an_exception_of_tensorrts_own_is_an_engine_error(served, trt, monkeypatch, name):
+    def fail(*args):
+        raise RuntimeError("its own words")
+
+    frame = DeviceArray(trt.cuda, IMAGE)
+    monkeypatch.setattr(fake_tensorrt.IExecutionContext, name, fail)
+    with pytest.raises(EngineError, match=r"TensorRT could not .* its own words"):
+        served.predict(frame)
+    trt.cuda.cudaStreamSynchronize(fake_cuda.LEGACY)
+    frame.free()
+
+
 @pytest.mark.parametrize("change", ["version", "gpu", "graph"])
 def test_a_stale_plan_names_the_command(trt, deployed, tmp_path, change):
     bundle = deployed.copied(tmp_path)
@@ -232,25 +244,18 @@ def test_a_tensorrt_that_cannot_load_its_own_plans_is_named(trt, tiny, tmp_path,
     monkeypatch.setattr("semint.runtime.doctor.ENGINES", [Engine("tensorrt", "fp16")])
     assert examine()[0][0].works
     trt.failing = {"deserialize_cuda_engine"}
-    (finding,), _ = examine()
-    assert not finding.works and "cannot load them on Fake GPU" in finding.detail
+    (status,), _ = examine()
+    assert not status.works and "cannot load them on Fake GPU" in status.detail
     with pytest.raises(EngineError, match="cannot load them on Fake GPU") as refusal:
         build(tiny.folder, tmp_path / "out", n=100)
     assert "semint build" not in str(refusal.value)
 
 
-def test_plans_from_before_the_ingest_graph_serve_host_frames_until_built_again(trt, deployed, tmp_path):
-    older = tuple(plan for plan in deployed.manifest.plans if plan.graph != "boxes.onnx")
-    deployed.copied(tmp_path).updated({}, plans=older)
-    frame = DeviceArray(trt.cuda, IMAGE)
-    trt.cuda.cudaStreamSynchronize(fake_cuda.LEGACY)
-    with load(tmp_path, backend="tensorrt") as model:
-        assert model.predict(np.zeros((1080, 1920, 3), np.uint8)).frame is not None
-        with pytest.raises(EngineError, match="semint build"):
-            model.predict(frame)
-    with load(build(tmp_path, tmp_path, precision="fp32", n=100).folder, backend="tensorrt") as model:
-        np.testing.assert_array_equal(ends(model.predict(frame)), ends(model.predict(IMAGE)))
-    frame.free()
+def test_a_bundle_with_no_plan_for_the_resize_is_refused_at_load(trt, deployed, tmp_path):
+    others = tuple(plan for plan in deployed.manifest.plans if plan.graph != "boxes.onnx")
+    deployed.copied(tmp_path).updated({}, plans=others)
+    with pytest.raises(EngineError, match=r"boxes\.onnx: run `semint build"):
+        load(tmp_path, backend="tensorrt")
 
 
 def test_a_bundle_without_a_generator_needs_only_its_encoder(trt, tiny):

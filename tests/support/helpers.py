@@ -6,6 +6,8 @@ import textwrap
 import numpy as np
 from hypothesis import strategies as st
 
+from semint.runtime.guarantee.intervals import TOLERANCE
+
 
 def python(code, *arguments, check=True, timeout=60, **options):
     """Run code in a new process."""
@@ -28,6 +30,34 @@ def ends(result):
 def distance(model, first, second):
     """The largest move of any end, as a share of its factor's range."""
     return np.max(np.abs(ends(first) - ends(second)) / [factor.range for factor in model.factors])
+
+
+# How far one engine's ends may be from another's, in interval widths. fp32 keeps to the padding of served ends,
+# and the others to the limits of `semint verify`.
+WIDTHS_APART = {"fp32": TOLERANCE, "fp16": 0.05, "bf16": 0.1, "int8": 0.25}
+
+
+def assert_alike(found, expected, precision="fp32", points_only=False):
+    """Two lists of results for the same frames agree as closely as `precision` promises.
+
+    Use `points_only` for two calibrations, which have different lambdas.
+    """
+    first = np.array(list(map(ends, found)))
+    second = np.array(list(map(ends, expected)))
+    assert first.shape == second.shape
+    widths = (second[:, 2] - second[:, 0]).mean(0)
+    moved = np.abs(first - second)[:, 1] if points_only else np.abs(first - second)
+    assert np.all(moved <= WIDTHS_APART[precision] * widths), np.max(moved / widths)
+
+
+def assert_resized_alike(model, results, shown, frames):
+    """For a GPU's resize, whose promise is about pixels: they are within a grey level of the host's `frames`.
+
+    `shown` are the `results` again with an empty mask, which brings back the pixels that the encoder read.
+    """
+    read = np.array([result.frame for result in shown])
+    assert np.abs(read.astype(int) - frames).max() <= 1
+    assert_alike(results, [model.predict(frame[..., :3]) for frame in read], model.precision)
 
 
 @st.composite

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ...bundle.folder import Bundle
-from ...bundle.graphs import Graph
+from ...bundle.graphs import Graph, graph_file
 from ...bundle.manifest import Precision
 from .cudart import gpu_name
 from .ingest import GRAPH
@@ -16,7 +16,10 @@ def describe(precision: Precision) -> str:
 
 
 def open_runner(bundle: Bundle, graph: Graph, threads: int) -> GpuRunner:
-    current_plan(bundle, GRAPH.name)  # it is loaded for the first large frame, which is too late to refuse
+    if graph.file == graph_file("encoder", "tensorrt", graph.precision):
+        current_plan(
+            bundle, GRAPH.name
+        )  # it is loaded for the first large frame, which is too late to refuse
     return GpuRunner(
         bundle.manifest.preprocessing,
         graph,
