@@ -11,6 +11,7 @@ from .results import print_result
 
 if TYPE_CHECKING:
     from ..runtime import Factor, Promise
+    from ..runtime.bundle.factors import SideInput
 
 _DEMO_SCENES = ("clean", "down16", "down32", "mask60")
 
@@ -52,6 +53,11 @@ def _factor_row(factor: "Factor", promise: "Promise", reported: bool) -> tuple[s
     )
 
 
+def _input_row(side_input: "SideInput", by_name: bool) -> tuple[str, ...]:
+    given = "by name" if by_name else "by the box, as a share of the frame"
+    return side_input.name, given, _between(*side_input.span), _between(*side_input.allowed)
+
+
 def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:
     """What a bundle holds and promises. Checks every file's hash."""
     from ..runtime.bundle.folder import Bundle
@@ -63,10 +69,14 @@ def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:
         hidden = {"calibrations": {"__all__": {"probes", "probe_scores"}}}
         print_json(manifest.model_dump(mode="json", exclude=hidden) | {"guarantee": str(manifest.promise)})
         return
-    rules, promise, generator = manifest.preprocessing, manifest.promise, manifest.generator
+    rules = manifest.preprocessing
+    promise = manifest.promise
+    generator = manifest.generator
     fit = "the largest centred crop" if rules.fit == "crop" else "the whole frame, stretched"
     print(f"{plain(opened.label)}: {plain(manifest.description)}")
-    print(f"Reads {rules.width}x{rules.height} px ({fit}){' and a mask' * rules.mask}.")
+    print(f"Reads {rules.width}x{rules.height} px ({fit}){' and a mask' if rules.mask else ''}.")
+    if manifest.needs_box:
+        print("Learnt from boxes, so it refuses a whole frame: give it a detector's boxes.")
     if generator is None:
         print("Has no generator, so it gives intervals but does not redraw the scene.")
     else:
@@ -79,6 +89,12 @@ def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:
         [_factor_row(factor, promise, factor.name in manifest.names) for factor in manifest.factors],
         left=7,
     )
+    if manifest.inputs:
+        print_table(
+            ("side input", "given", "range in training", "in domain"),
+            [_input_row(each, each in manifest.user_inputs) for each in manifest.inputs],
+            left=4,
+        )
     print_calibrations(opened)
     if manifest.plans:
         print_table(
@@ -93,13 +109,13 @@ def doctor(as_json: options.Json = False) -> None:
     """Which engines work here, and why the others do not."""
     from ..runtime.doctor import examine
 
-    findings, problems = examine()
+    statuses, problems = examine()
     if as_json:
-        print_json({"engines": [vars(finding) for finding in findings], "problems": problems})
+        print_json({"engines": [vars(status) for status in statuses], "problems": problems})
     else:
         print_table(
             ("engine", "works", ""),
-            [(f.engine, "yes" if f.works else "no", f.detail) for f in findings],
+            [(each.engine, "yes" if each.works else "no", each.detail) for each in statuses],
             left=3,
         )
     for problem in problems:

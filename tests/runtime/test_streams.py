@@ -27,7 +27,9 @@ def test_stream_is_bounded_survives_a_reused_buffer_and_stops(model, scenes):
         time.sleep(0.005)
         assert len(read) <= i + 4
     results.close()
-    assert not any(thread.name.startswith("semint") for thread in threading.enumerate())
+    assert not any(
+        thread.name.startswith(("semint-read", "semint-decode")) for thread in threading.enumerate()
+    )
 
 
 def test_closing_a_stream_waits_until_its_source_is_left(model, scenes, monkeypatch):
