@@ -130,7 +130,14 @@ class Model:
 
     def predict_prepared(self, frame: Pixels, inputs: Rows | None = None) -> Result:
         """For a frame that is already the encoder's, and all its side inputs [S], as a `Sample` holds them."""
-        return self._encoders.one(frame, inputs if self._side.count else None)
+        count = self._side.count
+        if frame.shape != self._rules.shape or frame.dtype != np.uint8:
+            raise InputError(
+                f"a prepared frame is uint8 {list(self._rules.shape)}: call predict for any other"
+            )
+        if count and (inputs is None or inputs.shape != (count,) or not np.isfinite(inputs).all()):
+            raise InputError(f"a prepared frame needs all {count} of its side inputs, as finite numbers")
+        return self._encoders.one(frame, inputs if count else None)
 
     def predict_regions(
         self,

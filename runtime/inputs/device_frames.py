@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from .frames import Pixels, Region
 from .images import ImageLike, check_layout
-from .layouts import Layout, describe, is_yuv
+from .layouts import Layout, Picture, describe, is_yuv
 
 LEGACY_STREAM = 1
 """How both protocols, and CUDA itself, name the default stream."""
@@ -173,3 +173,9 @@ def describe_frame(image: Any, layout: Layout, stream: int | None) -> RawFrame:
             "each row of a GPU frame must be contiguous, and in I420 the whole frame must be: make it so"
         )
     return RawFrame(interface["data"][0], shape, pitch, producer, owner)
+
+
+def device_picture(image: Any, layout: Layout) -> Picture:
+    """What a frame holds. Exporting it through DLPack would order streams, so its own `shape` comes first."""
+    shape = tuple(getattr(image, "shape", ()))
+    return describe(layout, shape if len(shape) > 1 else describe_frame(image, layout, None).shape)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from ..bundle.manifest import Manifest
 from ..errors import InputError
-from .device_frames import describe_frame
+from .device_frames import device_picture
 from .frames import Region, box_shares, fit_box
-from .layouts import Layout, describe
+from .layouts import Layout
 
 Inputs = Mapping[str, float | Iterable[float]]
 """By name, one number for all the boxes or frames of a call, or one for each."""
@@ -112,7 +112,7 @@ class SideInputs:
         """The same for a frame that the GPU will crop, whose regions have not been checked yet."""
         if not self._reads_boxes:
             return self.rows(given, regions, (1, 1))
-        picture = describe(layout, describe_frame(image, layout, None).shape)
+        picture = device_picture(image, layout)
         for region in regions:
             fit_box(self._rules, picture.height, picture.width, region)
         return self.rows(given, regions, (picture.height, picture.width))

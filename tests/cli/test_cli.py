@@ -19,10 +19,8 @@ def test_demo(cli, tmp_path):
 def test_sample_then_predict_covers_the_truth(cli, tmp_path):
     assert cli("sample", "road", "-n", 60, "--seed", 1, "--out", tmp_path / "s")[0] == 0
     status, out, _ = cli("predict", "road", tmp_path / "s", "--json")
-    lines, rows = (
-        list(map(json.loads, out.splitlines())),
-        list(csv.DictReader((tmp_path / "s" / "truth.csv").read_text().splitlines())),
-    )
+    lines = list(map(json.loads, out.splitlines()))
+    rows = list(csv.DictReader((tmp_path / "s" / "truth.csv").read_text().splitlines()))
     assert status == 0
     assert [line["file"] for line in lines] == [str(tmp_path / "s" / row["file"]) for row in rows]
     covered = [

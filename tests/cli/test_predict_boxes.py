@@ -143,6 +143,11 @@ def test_an_option_given_twice_is_refused(cli, command, monkeypatch, tmp_path):
     assert (status, out, "times" in err) == (2, "", True)
 
 
+def test_inspect_says_what_to_give(cli, boxed):
+    out = cli("inspect", boxed)[1]
+    assert "refuses a whole frame" in out and re.search(r"speed +by name +0 to 10 +-5 to 15", out)
+
+
 def test_damaged_frames_are_reported_once_and_not_guaranteed(cli, scenes, tmp_path):
     jpegs = [encoded(Image.fromarray(scene.pixels), "JPEG", quality=95) for scene in scenes[:4]]
     torn = [jpeg[:-60] for jpeg in jpegs[1:3]]  # which spoils one corner, too little for the domain check

@@ -16,7 +16,8 @@ def test_render_moves_one_factor_or_one_group(tiny, tiny_run):
     from semint.training import open_run
     from semint.training.pictures import draw
 
-    trained, model = open_run(tiny_run), load(tiny.folder, precision="fp32")
+    trained = open_run(tiny_run)
+    model = load(tiny.folder, precision="fp32")
     result = model.predict(IMAGES[0])
     best = trained.encoder.styles(trained.encoder(torch.from_numpy(result.frame)[None]).features)
     for name, members in {"first": [0], "pair": [0, 1], "metres": [2]}.items():

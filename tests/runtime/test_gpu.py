@@ -88,7 +88,8 @@ def camera(scene, layout):
 
 @pytest.mark.parametrize("layout", ["rgb", "bgr", "rgba", "nv12", "i420-full", "uyvy"])
 def test_frames_on_the_gpu(served, torch, scenes, layout):
-    pixels, stream = camera(scenes[0], layout), torch.cuda.Stream()
+    pixels = camera(scenes[0], layout)
+    stream = torch.cuda.Stream()
     padded = pixels if layout.startswith("i420") else np.concatenate([pixels, pixels], 1)
     with torch.cuda.stream(stream):
         pitched = torch.from_numpy(padded).cuda()[:, : pixels.shape[1]]
@@ -98,8 +99,10 @@ def test_frames_on_the_gpu(served, torch, scenes, layout):
 
 
 def test_boxes_and_masks_on_the_gpu_give_the_hosts_pixels(served, torch, scenes):
-    rng, rules = np.random.default_rng(0), served.bundle.manifest.preprocessing
-    pixels, mask = camera(scenes[0], "rgb"), np.tri(384, 512, -200, dtype=bool)
+    rng = np.random.default_rng(0)
+    rules = served.bundle.manifest.preprocessing
+    pixels = camera(scenes[0], "rgb")
+    mask = np.tri(384, 512, -200, dtype=bool)
     boxes = np.hstack([rng.uniform(-20, 300, (19, 2)), rng.uniform(40, 400, (19, 2))])
     results = served.predict_regions(torch.from_numpy(pixels).cuda(), boxes, mask)
     for box, result in zip(boxes, results, strict=True):

@@ -122,7 +122,8 @@ CAMERAS = [
 @pytest.mark.parametrize("rules", [SQUARE, WIDE, TALL], ids=["square", "wide stretch", "tall crop"])
 @pytest.mark.parametrize(("layout", "shape", "size"), CAMERAS)
 def test_any_boxes_of_any_layout_match_the_host(cuda, rules, layout, shape, size):
-    rng, span = np.random.default_rng(1), np.array(size[::-1])
+    rng = np.random.default_rng(1)
+    span = np.array(size[::-1])
     mask = np.zeros(size, bool)
     mask[: size[0] // 2, : size[1] // 2] = True
     with mirror(rules, 4) as runner:
@@ -132,8 +133,10 @@ def test_any_boxes_of_any_layout_match_the_host(cuda, rules, layout, shape, size
             (1, False, False),
             (5, False, True),
         ):
-            pixels, missing = rng.integers(0, 256, shape, np.uint8), mask if masked and rules.mask else None
-            corners, sides = rng.uniform(-0.1, 0.9, (count, 2)) * span, rng.uniform(0.2, 1, (count, 2)) * span
+            pixels = rng.integers(0, 256, shape, np.uint8)
+            missing = mask if masked and rules.mask else None
+            corners = rng.uniform(-0.1, 0.9, (count, 2)) * span
+            sides = rng.uniform(0.2, 1, (count, 2)) * span
             regions = [None] if count == 1 else np.hstack([corners, sides])
             frame = DeviceArray(cuda, pixels, padding=0 if layout.startswith("i420") else 13)
             cuda.cudaStreamSynchronize(LEGACY)
@@ -197,13 +200,15 @@ def test_growing_frames_do_not_accumulate(cuda):
 
 
 def test_a_host_frame_is_uploaded_for_many_boxes_or_from_page_locked_memory(cuda):
-    large, many = np.zeros((1080, 1920, 3), np.uint8), [None] * 32
+    large = np.zeros((1080, 1920, 3), np.uint8)
+    many = [None] * 32
     with mirror(SQUARE, 1) as runner, closing(Resources()) as resources:
         assert runner.takes(resources.pinned(large.shape, np.uint8), "rgb") and not runner.takes(large, "rgb")
         assert not runner.takes(resources.pinned(IMAGE.shape, np.uint8), "rgb")
         assert runner.takes(large, "rgb", many) and runner.takes(large[4:, 8:], "bgr", many)
         assert runner.takes(np.zeros((1620, 1920), np.uint8), "i420", many)
-        padded, wide = np.zeros((1620, 2048), np.uint8)[:, :1920], np.zeros((200, 9000, 3), np.uint8)
+        padded = np.zeros((1620, 2048), np.uint8)[:, :1920]
+        wide = np.zeros((200, 9000, 3), np.uint8)
         assert not runner.takes(padded, "i420", many)
         for image in (large[..., ::-1], large[::-1], large.astype(np.int8), wide, "frame.png"):
             assert not runner.takes(image, "rgb", many)
@@ -230,7 +235,8 @@ def test_a_frame_over_the_limit_needs_a_region(cuda, monkeypatch):
     monkeypatch.setattr("semint.runtime.backends.gpu.runner.MAX_SIDE", 128)
     monkeypatch.setattr(ingest, "MAX_SIDE", 128)
     pixels = np.random.default_rng(4).integers(0, 256, (200, 300, 3), np.uint8)
-    frame, regions = DeviceArray(cuda, pixels), [(170, 70, 128, 128)]
+    frame = DeviceArray(cuda, pixels)
+    regions = [(170, 70, 128, 128)]
     with mirror(SQUARE, 1) as runner:
         assert_like_the_host(
             runner.run_frame(frame, None, "rgb", regions)[0], SQUARE, pixels, None, "rgb", regions
@@ -242,8 +248,10 @@ def test_a_frame_over_the_limit_needs_a_region(cuda, monkeypatch):
 
 @pytest.mark.parametrize("protocol", [lambda array: array, DlpackArray], ids=["interface", "dlpack"])
 def test_gpu_frames_wait_for_their_stream_and_stay_on_the_gpu(served, cuda, protocol):
-    rng, rules = np.random.default_rng(1), served.bundle.manifest.preprocessing
-    camera, caller = cuda.cudaStreamCreateWithFlags(1)[1], cuda.cudaStreamCreateWithFlags(1)[1]
+    rng = np.random.default_rng(1)
+    rules = served.bundle.manifest.preprocessing
+    camera = cuda.cudaStreamCreateWithFlags(1)[1]
+    caller = cuda.cudaStreamCreateWithFlags(1)[1]
     for stream in (None, caller, 0, camera):
         pixels = rng.integers(0, 256, (75, 131, 3), np.uint8)
         frame = DeviceArray(cuda, pixels, padding=13, stream=camera)
@@ -284,7 +292,8 @@ def test_a_long_batch_gives_each_frames_own_result(served):
 
 @pytest.mark.parametrize("count", [1, 4, 5, 13])
 def test_each_batch_is_read_while_the_last_one_runs(cuda, count):
-    rows, busy = np.random.default_rng(6).integers(0, 256, (count, *SQUARE.shape), np.uint8), []
+    rows = np.random.default_rng(6).integers(0, 256, (count, *SQUARE.shape), np.uint8)
+    busy = []
 
     def source():
         for row in rows:

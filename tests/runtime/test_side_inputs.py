@@ -1,6 +1,7 @@
 """Side inputs reach the encoder beside their own frame, through every call, on the CPU backends."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -125,6 +126,20 @@ def test_bad_inputs_are_refused_by_name(sided, road, call):
     with pytest.raises(InputError, match="this model reads none"):
         call(road, GOOD)
     call(road, {})
+
+
+def test_a_prepared_frame_never_gets_the_last_ones_inputs(road, sided):
+    first = sided.predict(FRAME, region=BOXES[2], inputs=GOOD)
+    check(road, [sided.predict_prepared(first.frame, first.inputs)], SHARES[2:3], [5])
+    for inputs in (None, first.inputs[:1], first.inputs * np.nan):
+        with pytest.raises(InputError, match="all 6 of its side inputs"):
+            sided.predict_prepared(first.frame, inputs)
+
+
+def test_a_panel_names_the_side_inputs(sided, scenes):
+    results = [sided.predict(scenes[0].pixels, inputs=GOOD | {"speed": speed}) for speed in (3, 4)]
+    other = replace(results[0], inputs=results[1].inputs)
+    assert sided.panel(results[0]).tobytes() != sided.panel(other).tobytes()
 
 
 def test_a_stream_can_go_on_past_a_bad_value(sided):

@@ -13,7 +13,8 @@ from semint.runtime.inputs import prefetch
 
 
 def test_stream_is_bounded_survives_a_reused_buffer_and_stops(model, scenes):
-    buffer, read = np.empty_like(scenes[0].pixels), []
+    buffer = np.empty_like(scenes[0].pixels)
+    read = []
 
     def camera():
         while True:
@@ -75,7 +76,8 @@ def test_a_stream_left_open_at_exit_leaves_its_source_first():
 
 
 def test_a_live_stream_gives_the_newest_frame(model, scenes):
-    busy, produced = threading.Semaphore(0), threading.Semaphore(0)
+    busy = threading.Semaphore(0)
+    produced = threading.Semaphore(0)
 
     def camera():
         yield scenes[0].pixels

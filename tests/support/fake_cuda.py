@@ -56,14 +56,27 @@ class Cudart:
     cudaMemoryType = enum.Enum(
         "cudaMemoryType", "cudaMemoryTypeUnregistered cudaMemoryTypeHost cudaMemoryTypeDevice"
     )
-    cudaStreamNonBlocking, cudaEventDisableTiming, cudaHostAllocDefault = 1, 2, 0
+    cudaStreamNonBlocking = 1
+    cudaEventDisableTiming = 2
+    cudaHostAllocDefault = 0
 
     def __init__(self):
-        self.name, self.calls, self.failing, self.host_bytes = b"Fake GPU", [], set(), 0
-        self.device, self.pinned, self.freed = {}, {}, []
-        self.streams, self.events, self.graphs, self.executables = {LEGACY: []}, {}, {}, {}
-        self.capturing, self.spoilt, self.elsewhere = None, False, set()
-        self.handles, self.thread = itertools.count(100), threading.local()
+        self.name = b"Fake GPU"
+        self.calls = []
+        self.failing = set()
+        self.host_bytes = 0
+        self.device = {}
+        self.pinned = {}
+        self.freed = []
+        self.streams = {LEGACY: []}
+        self.events = {}
+        self.graphs = {}
+        self.executables = {}
+        self.capturing = None
+        self.spoilt = False
+        self.elsewhere = set()
+        self.handles = itertools.count(100)
+        self.thread = threading.local()
 
     def leaks(self):
         kinds = (self.device, self.pinned, self.events, self.graphs, self.executables)
@@ -130,7 +143,8 @@ class Cudart:
     @status
     def cudaPointerGetAttributes(self, address):
         """Addresses in `elsewhere` are on the second GPU."""
-        kinds, kind = self.cudaMemoryType, self.cudaMemoryType.cudaMemoryTypeUnregistered
+        kinds = self.cudaMemoryType
+        kind = self.cudaMemoryType.cudaMemoryTypeUnregistered
         for pool, held in (
             (self.device, kinds.cudaMemoryTypeDevice),
             (self.pinned, kinds.cudaMemoryTypeHost),
@@ -230,12 +244,14 @@ class Cudart:
     def cudaStreamBeginCapture(self, stream, mode):
         require(stream != LEGACY and self.capturing is None, "capture needs a stream of its own")
         require(not self.streams[stream], "capture began before the warm-up was synchronised")
-        self.capturing, self.spoilt = (stream, []), False
+        self.capturing = (stream, [])
+        self.spoilt = False
 
     @status
     def cudaStreamEndCapture(self, stream):
         require(self.capturing and self.capturing[0] == stream, "this stream is not capturing")
-        work, self.capturing = self.capturing[1], None
+        work = self.capturing[1]
+        self.capturing = None
         return self.cudaError_t.cudaErrorUnknown if self.spoilt else self.create(self.graphs, work)
 
     @status
@@ -262,8 +278,10 @@ class DeviceArray:
     """A camera's frame in fake device memory, written by work that is still queued on `stream`."""
 
     def __init__(self, cuda, pixels, padding=0, stream=LEGACY):
-        rows, row = len(pixels), pixels[0].size
-        self._cuda, self._address = cuda, cuda.cudaMalloc(3 + (rows - 1) * (row + padding) + row)[1]
+        rows = len(pixels)
+        row = pixels[0].size
+        self._cuda = cuda
+        self._address = cuda.cudaMalloc(3 + (rows - 1) * (row + padding) + row)[1]
         strides = (row + padding, *np.ascontiguousarray(pixels).strides[1:])
         self.host = np.ndarray(pixels.shape, np.uint8, cuda.device[self._address], 3, strides)
         cuda.submit(stream, lambda: np.copyto(self.host, pixels))
@@ -284,7 +302,8 @@ class DlpackArray:
 
     def __dlpack__(self, *, stream):
         require(stream not in (None, 0), "DLPack forbids the ambiguous stream 0")
-        cuda, producer = self._array._cuda, self._array.__cuda_array_interface__["stream"]
+        cuda = self._array._cuda
+        producer = self._array.__cuda_array_interface__["stream"]
         if producer != stream:
             cuda.submit(stream, lambda: cuda.cudaStreamSynchronize(producer))
         return self._array.host.__dlpack__()

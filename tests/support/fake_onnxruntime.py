@@ -11,7 +11,8 @@ from fake_cuda import require
 
 class IOBinding:
     def __init__(self):
-        self._inputs, self._outputs = {}, {}
+        self._inputs = {}
+        self._outputs = {}
 
     def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
         require((device_type, device_id) == ("cuda", 0), "inputs are bound on the session's GPU")
@@ -30,7 +31,9 @@ class InferenceSession:
         self._session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         sizes = [size for tensor in self._session.get_inputs() for size in tensor.shape]
         require(all(isinstance(size, int) for size in sizes), "a free axis would put shape nodes on the CPU")
-        self._cuda, self._stream, self._runs = cuda, int(settings["user_compute_stream"]), 0
+        self._cuda = cuda
+        self._stream = int(settings["user_compute_stream"])
+        self._runs = 0
 
     def io_binding(self):
         return IOBinding()
@@ -39,7 +42,8 @@ class InferenceSession:
         waits = run_options.get_run_config_entry("disable_synchronize_execution_providers") != "1"
         require(not waits, "a run that synchronises cannot be captured")
         require(self._runs >= 2 or not self._cuda.capturing, "captured while the session still allocates")
-        self._runs, alive = self._runs + 1, weakref.ref(self)
+        self._runs = self._runs + 1
+        alive = weakref.ref(self)
 
         def work():
             session = alive()
@@ -65,7 +69,8 @@ class OnnxRuntime:
     """The module. `opened` lists each session's provider settings."""
 
     __version__ = "1.32.0"
-    SessionOptions, RunOptions = ort.SessionOptions, ort.RunOptions
+    SessionOptions = ort.SessionOptions
+    RunOptions = ort.RunOptions
     disable_telemetry_events = staticmethod(ort.disable_telemetry_events)
 
     def __init__(self, cuda):

@@ -25,8 +25,14 @@ _TYPES = {"tensor(uint8)": np.uint8, "tensor(float)": np.float32}
 class IExecutionContext:
     def __init__(self, engine, config=None):
         self._config = config and weakref.ref(config)
-        self._engine, self._trt, self._cuda = engine, engine._trt, engine._trt.cuda
-        self._profile, self._shapes, self._addresses, self._scratch, self._warm = 0, {}, {}, None, False
+        self._engine = engine
+        self._trt = engine._trt
+        self._cuda = engine._trt.cuda
+        self._profile = 0
+        self._shapes = {}
+        self._addresses = {}
+        self._scratch = None
+        self._warm = False
 
     @refusable
     def set_optimization_profile_async(self, index, stream):
@@ -37,7 +43,8 @@ class IExecutionContext:
     @refusable
     def set_input_shape(self, name, shape):
         least, _, most = self._engine._profiles[self._profile][name]
-        self._shapes[name], self._warm = tuple(shape), False
+        self._shapes[name] = tuple(shape)
+        self._warm = False
         return all(a <= b <= c for a, b, c in zip(least, shape, most, strict=True))
 
     @refusable
@@ -78,7 +85,8 @@ class IExecutionContext:
             if not self._trt.capturable:
                 self._cuda.spoilt = True
                 return False
-        self._warm, alive = True, weakref.ref(self)
+        self._warm = True
+        alive = weakref.ref(self)
 
         def work():
             context = alive()
@@ -117,9 +125,12 @@ class IRuntimeConfig:
 class ICudaEngine:
     def __init__(self, runtime, blob):
         header, _, graph = blob.partition(b"\n")
-        self._runtime, self._trt, self._profiles = runtime, runtime._trt, json.loads(header)
+        self._runtime = runtime
+        self._trt = runtime._trt
+        self._profiles = json.loads(header)
         options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         self._session = ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._trt.alive.add(self)
@@ -150,8 +161,12 @@ class TensorRT:
     ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", "USER_MANAGED")
 
     def __init__(self, cuda):
-        self.__name__, self.__version__ = "tensorrt", "10.3.0"
-        self.cuda, self.failing, self.capturable, self.alive = cuda, set(), True, weakref.WeakSet()
+        self.__name__ = "tensorrt"
+        self.__version__ = "10.3.0"
+        self.cuda = cuda
+        self.failing = set()
+        self.capturable = True
+        self.alive = weakref.WeakSet()
 
     def Runtime(self, logger):
         return Runtime(self)

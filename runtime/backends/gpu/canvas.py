@@ -34,7 +34,9 @@ class Canvas:
     ) -> None:
         """`bind` binds the ingest graph, which fills `frames`. `encode` is the work that follows it."""
         self.height, self.width = (math.ceil(side / _GRID) * _GRID for side in size)
-        self._rules, self._stream, self._masked = rules, stream, False
+        self._rules = rules
+        self._stream = stream
+        self._masked = False
         self._batch = batch = frames.shape[0]
         self.resources = resources = Resources()
         with ExitStack() as unless_built:
@@ -84,11 +86,14 @@ class Canvas:
 
     def paste(self, crops: ingest.Crops) -> None:
         """Copy the part of a frame that its boxes cover to the top left corner."""
-        frame, picture, (top, left, bottom, right) = crops.frame, crops.picture, crops.part
+        frame = crops.frame
+        picture = crops.picture
+        top, left, bottom, right = crops.part
         row = frame.shape[1] * frame.shape[2]
         for index, target in self._pixels.items():
             plane = picture.planes[index]
-            (down, across), (_, columns, channels) = plane.step, plane.shape
+            down, across = plane.step
+            _, columns, channels = plane.shape
             # I420's chroma rows are half as long as the buffer's, which is then compact.
             pitch = frame.pitch * columns * channels // row
             source = frame.pointer + plane.start // row * frame.pitch + plane.start % row
@@ -102,7 +107,8 @@ class Canvas:
 
     def aim(self, crops: ingest.Crops, chosen: slice) -> None:
         """Choose the next launch's boxes. No launch for other boxes may still be queued."""
-        edges, missing = crops.edges[chosen], crops.missing and crops.missing[chosen]
+        edges = crops.edges[chosen]
+        missing = crops.missing and crops.missing[chosen]
         self._edges[:, : len(edges)] = edges // self._steps
         if missing is not None or self._masked:
             self._masked = True

@@ -71,7 +71,8 @@ class OnDevice:
     """
 
     def __init__(self, device: int) -> None:
-        self._device, self._previous = device, call("cudaGetDevice")
+        self._device = device
+        self._previous = call("cudaGetDevice")
 
     def __enter__(self) -> None:
         if self._previous != self._device:
@@ -136,7 +137,8 @@ class Resources:
 
     def _captured(self, enqueue: Enqueue, stream: int) -> Enqueue | None:
         call("cudaStreamBeginCapture", stream, cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
-        whole, graph = False, None
+        whole = False
+        graph = None
         try:
             with suppress(EngineError):
                 enqueue()

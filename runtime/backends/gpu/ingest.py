@@ -55,8 +55,10 @@ def locate(
     picture = describe(layout, frame.shape)
     size = picture.height, picture.width
     boxes = [fit_box(rules, *size, region, picture.step) for region in regions]
-    top, left = min(rows.start for rows, _ in boxes), min(columns.start for _, columns in boxes)
-    bottom, right = max(rows.stop for rows, _ in boxes), max(columns.stop for _, columns in boxes)
+    top = min(rows.start for rows, _ in boxes)
+    left = min(columns.start for _, columns in boxes)
+    bottom = max(rows.stop for rows, _ in boxes)
+    right = max(columns.stop for _, columns in boxes)
     if (span := max(bottom - top, right - left)) > MAX_SIDE:
         raise InputError(f"the crop spans {span} px, over the GPU path's limit of {MAX_SIDE}: give a region")
     masks = None if mask is None else [read_mask(mask)]
@@ -111,7 +113,8 @@ def runs(longest: int, size: int) -> Floats:
     for length, row in enumerate(table, 1):
         axis = taps(length, size)
         row[:, 0] = axis.start + (axis.before + 1) * axis.block - 0.5
-        row[:, 1], row[:, 2:] = axis.block, axis.shares.T
+        row[:, 1] = axis.block
+        row[:, 2:] = axis.shares.T
     return table
 
 
