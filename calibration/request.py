@@ -94,8 +94,12 @@ class Request:
         clip_frames: int | None = None,
         n: int | None = None,
         seed: int = 0,
+        own_folder: bool = False,
     ) -> "Request":
-        """The bundle's promise with `changes`, kept on the labelled folders `data` if there are any."""
+        """The bundle's promise with `changes`, kept on the labelled folders `data` if there are any.
+
+        `own_folder` says that those are where the model was trained from.
+        """
         manifest = with_promise(manifest, changes, bool(listed(data)))
         if data is None or not listed(data):
             return Request.on(manifest, Split(ledger=ledger), n, seed)
@@ -107,7 +111,8 @@ class Request:
             usual_clip_frames=manifest.clip_frames,
         )
         needs = needs_of(manifest.promise, manifest.names, "calibrate", seed)
-        needs = replace(needs, hold_back=manifest.promise.domain_check or manifest.labelled)
+        hold_back = manifest.promise.domain_check or manifest.labelled
+        needs = replace(needs, hold_back=hold_back, own_folder=own_folder)
         manifest = manifest.model_copy(update={"clip_frames": dataset.clip_frames})
         return Request.on(manifest, split(dataset, ledger, needs), n, seed)
 

@@ -28,7 +28,7 @@ def video_clip_frames(rate: float) -> int:
 
 
 def _names(table: Table, column: str) -> list[str]:
-    cells = list(map(plain_name, table.text(column)))
+    cells = [plain_name(cell).rstrip(".") for cell in table.text(column)]
     counts = Counter(cells)
     for row, (before, cell) in enumerate(zip(cells, cells[1:], strict=False), 1):
         if before and not cell and counts[before] == 1:

@@ -30,7 +30,7 @@ class Needs:
     The promise needs so many independent `rows`, or so many `clips`, with a label for `each_factor` or
     for any. With `hold_back`, some rows fit the domain check and tune. `by_recording` lets the
     recording be the unit, if there are enough. `unseen` is the user's word that
-    a wrapped model trained on none of them.
+    a wrapped model trained on none of them, and `own_folder` says that they are where a run was trained from.
     """
 
     use: Use
@@ -40,6 +40,7 @@ class Needs:
     hold_back: bool = True
     by_recording: bool = True
     unseen: bool = False
+    own_folder: bool = False
     seed: int = 0
 
     @property
@@ -70,7 +71,7 @@ def _labelled(dataset: Dataset, clips: Sequence[Clip]) -> dict[str, int]:
     """For each factor, how many of the clips have its label."""
     if not dataset.factors:
         return {"": len(clips)}
-    counts = np.array([clip.labels for clip in clips]).reshape(-1, len(dataset.factors)).sum(0)
+    counts = np.array([clip.labels for clip in clips], bool).reshape(-1, len(dataset.factors)).sum(0)
     return dict(zip(dataset.factors, counts.tolist(), strict=True))
 
 

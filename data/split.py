@@ -176,6 +176,23 @@ def _judged_clips(dataset: Dataset, rows: Sequence[Row], ledger: Ledger, needs: 
     return {row.clip for row in judged}
 
 
+def _check_seen_rows_are_known(
+    dataset: Dataset, given: set[Role | None], ledger: Ledger, needs: Needs
+) -> None:
+    if needs.use == "wrap" and None in given and not needs.unseen:
+        raise InputError(
+            f"{dataset.place} has no `split` column, so it may hold rows that the model trained on, whose errors are "
+            "too small. Mark those as `train` in such a column, or give --unseen if it trained on none of them"
+        )
+    if not needs.own_folder or not ledger.missing_from(dataset.rows):
+        return
+    if any(row.labelled and ledger.role_of(row) is None for row in dataset.rows):
+        raise InputError(
+            f"pictures in {dataset.place} have been changed or replaced since training, so those that it saw "
+            "cannot be told from new ones: restore them, or train again"
+        )
+
+
 def split(dataset: Dataset, ledger: Ledger, needs: Needs) -> Split:
     """Give each clip one role, or refuse rows that would leak or are too few.
 
@@ -185,11 +202,7 @@ def split(dataset: Dataset, ledger: Ledger, needs: Needs) -> Split:
     clips = _clips(dataset, ledger, needs)
     counted = [clip for clip in clips if needs.counts(clip)]
     given = {row.role for row in dataset.rows}
-    if needs.use == "wrap" and None in given and not needs.unseen:
-        raise InputError(
-            f"{dataset.place} has no `split` column, so it may hold rows that the model trained on, whose errors are "
-            "too small. Mark those as `train` in such a column, or give --unseen if it trained on none of them"
-        )
+    _check_seen_rows_are_known(dataset, given, ledger, needs)
     in_clips = has_clips([row for row in dataset.rows if row.labelled or not dataset.factors])
     assign_roles(counted, given, in_clips, needs)
     _follow_neighbours(clips, needs, {clip.recording for clip in counted if clip.role is Role.TRAIN})

@@ -5,6 +5,7 @@ import io
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,13 @@ _FILE_NAMES = ("file", "filename", "file name", "file_name", "image", "path", "v
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _EMPTY = ("", "na", "n/a", "#n/a", "nan", "null")  # as spreadsheets, R, NumPy and databases write it
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?P<mark>[., '])\d{3}((?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d+)?"
+)
+_ASCII = {0xFF00 + i: 0x20 + i for i in range(1, 95)}  # full-width forms
+_ASCII |= str.maketrans(
+    "\N{MINUS SIGN}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}", "-  '"
+)
 _MAYBE_DECIMAL_COMMA = re.compile(r"(^|,)[+-]?\d+,\d+(,|$)", re.ASCII)
 
 Record = tuple[int, list[str]]
@@ -34,8 +42,19 @@ log = logging.getLogger(__name__)
 
 
 def plain_name(text: str) -> str:
-    """Without differences of letter case and spacing."""
-    return " ".join(text.casefold().split())
+    """Without differences of letter case, spacing and width."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def _plain_number(text: str) -> str:
+    """In ASCII, and without thousands marks that cannot be decimal ones."""
+    if not text.isascii():
+        text = text.translate(_ASCII)
+    if len(text) > 4 and (match := _GROUPED.fullmatch(text)):
+        mark, decimals = match["mark"], match["decimals"]
+        if decimals or mark not in ".," or text.count(mark) > 1:
+            return text.replace(mark, "")
+    return text
 
 
 @dataclass(frozen=True)
@@ -73,13 +92,13 @@ class Table:
         marked: dict[str, list[tuple[int, str, str]]] = {".": [], ",": []}
         for column, name in enumerate(names):
             for row, text in enumerate(self.text(name)):
-                cell = text.replace("\N{MINUS SIGN}", "-")
+                cell = _plain_number(text)
                 if cell.casefold() in _EMPTY:
                     continue
                 is_number = len(cell) < 400 and _NUMBER.fullmatch(cell)
                 value = float(cell.replace(",", ".")) if is_number else math.nan
                 if not abs(value) < 1e30:
-                    advice = "write a plain number, with no unit or thousands mark"
+                    advice = "write a plain number, with no unit"
                     raise self.problem(row, f"{name} is {cell[:40]!r}: {advice}")
                 values[row, column] = value
                 for mark, cells in marked.items():
@@ -98,13 +117,13 @@ class Table:
         if not commas and (not points or self.delimiter == ","):
             return
         mark = "," if commas else "."
-        cells = (cell for column in self.columns.values() for cell in column if mark in cell)
+        cells = (_plain_number(cell) for column in self.columns.values() for cell in column)
+        cells = (cell for cell in cells if mark in cell)
         if any(_NUMBER.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell) for cell in cells):
             return
-        for row, name, cell in commas or points:
-            if _MAYBE_THOUSANDS.fullmatch(cell.lstrip("-")):
-                advice = "save with commas between cells and decimal points"
-                raise self.problem(row, f"{name} is {cell!r}, which may be thousands or decimals: {advice}")
+        row, name, cell = (commas or points)[0]
+        advice = "save with commas between cells and decimal points"
+        raise self.problem(row, f"{name} is {cell!r}, which may be thousands or decimals: {advice}")
 
 
 def _records(path: Path, text: str, delimiter: str) -> Iterator[Record]:

@@ -115,6 +115,11 @@ def test_excels_encodings_keep_names(read, encoding):
     assert read(CLEAN.replace("a.png", "é.png").encode(encoding))[0][0].name == "é.png"
 
 
+@pytest.mark.parametrize("cell", ['"1,250.5"', "1 250.5", "1'250.5", "\uff11\uff12\uff15\uff10.5"])
+def test_marks_that_cannot_be_decimal_ones_are_read(read, cell):
+    assert read(CLEAN.replace("8.5", cell))[0][3][1] == 1250.5
+
+
 @given(data=damaged(CLEAN.encode()))
 def test_fuzz_tables(read, data):
     with suppress(InputError):
