@@ -30,6 +30,14 @@ def wrap(
         Option("--factor", metavar="NAME", help="A column of truth.csv, in the model's order. Repeatable."),
     ],
     out: Annotated[Path, Option(metavar="BUNDLE", help="A folder to create.")],
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            "--input",
+            metavar="NAME",
+            help="A column of truth.csv that is a side input, in the order of the model's second input. Repeatable.",
+        ),
+    ] = None,
     pixels: Annotated[
         str | None, options.choice("The model's input range: 0-1, 0-255, -1-1 or imagenet.")
     ] = None,
@@ -79,6 +87,7 @@ def wrap(
         out,
         data=data,
         factors=factors,
+        inputs=inputs or (),
         pixels=pixels,
         channels=channels,
         mean=_numbers(mean),

@@ -1,6 +1,8 @@
 """Adding nodes around an ONNX graph, and running the result."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,59 @@ import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
+from ..data.samples import Sample
 from ..runtime.backends.engines import usable_cpus
+from ..runtime.bundle.graphs import INPUT, SIDE_INPUT
+from ..runtime.errors import CheckpointError, SemintError
+from ..runtime.inputs.frames import Pixels
 
 Operand = str | ArrayLike
 """A tensor's name, or a constant."""
 Shape = Sequence[int | str] | None
+Ends = Mapping[str, tuple[int, Shape]]
+"""The element type and shape of each of a graph's inputs, or outputs."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What an encoder reads: `frames` [n, H, W, C], and their side `inputs` [n, S], where S may be 0."""
+
+    frames: Pixels
+    inputs: NDArray[np.float32]
+
+    @staticmethod
+    def of(samples: Iterable[Sample]) -> "Examples":
+        samples = list(samples)
+        frames = np.stack([sample.frame for sample in samples])
+        return Examples(frames, np.array([sample.inputs for sample in samples], np.float32))
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> "Examples":
+        return Examples(self.frames[rows], self.inputs[rows])
+
+    def some(self, count: int) -> "Examples":
+        """At most `count`, evenly spaced."""
+        return self[np.linspace(0, len(self) - 1, min(count, len(self)), dtype=int)]
+
+    def batches(self, size: int) -> Iterator[dict[str, NDArray[Any]]]:
+        """As a graph's inputs, by name."""
+        for start in range(0, len(self), size):
+            part = self[start : start + size]
+            yield {INPUT: part.frames, SIDE_INPUT: part.inputs} if part.inputs.size else {INPUT: part.frames}
+
+
+@contextlib.contextmanager
+def refusing(what: str) -> Generator[None]:
+    """protobuf, onnx and ONNX Runtime each raise many types of their own on a model that they cannot use."""
+    try:
+        yield
+    except (MemoryError, SemintError):
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:400]
+        raise CheckpointError(f"{what}: {cause}") from error
 
 
 def open_session(model: onnx.ModelProto, folded: Path | None = None) -> Any:
@@ -32,11 +82,23 @@ def open_session(model: onnx.ModelProto, folded: Path | None = None) -> Any:
     )
 
 
-def run_rows(session: Any, rows: NDArray[Any], batch: int) -> list[NDArray[Any]]:
-    """Each output of a graph of one input, for any number of rows."""
-    name = session.get_inputs()[0].name
-    parts = [session.run(None, {name: rows[start : start + batch]}) for start in range(0, len(rows), batch)]
+def run_rows(session: Any, examples: Examples, batch: int) -> list[NDArray[Any]]:
+    """Each output of a graph that has an encoder's inputs."""
+    parts = [session.run(None, feeds) for feeds in examples.batches(batch)]
     return [np.concatenate(output) for output in zip(*parts, strict=True)]
+
+
+def ends_of(values: Iterable[onnx.ValueInfoProto]) -> Ends:
+    """A graph's inputs or outputs, as `Editor.finish` takes them."""
+    ends = {}
+    for value in values:
+        kind = value.type.tensor_type
+        ends[value.name] = kind.elem_type, [axis.dim_param or axis.dim_value for axis in kind.shape.dim]
+    return ends
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def shapes_of(model: onnx.ModelProto) -> dict[str, list[int]]:
@@ -64,7 +126,8 @@ class Editor:
     """
 
     def __init__(self, source: onnx.ModelProto, scope: str) -> None:
-        self._source, self._scope = source, scope
+        self._source = source
+        self._scope = scope
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
 
@@ -86,6 +149,10 @@ class Editor:
         )
         return out or name
 
+    def columns(self, rows: str, start: int, stop: int) -> str:
+        """`rows[:, start:stop]`."""
+        return self.add("Slice", rows, [start], [stop], [1])
+
     def rename_last(self, name: str) -> None:
         """Make the latest node's output the tensor `name`, such as the source's input."""
         self._nodes[-1].output[0] = name
@@ -94,11 +161,10 @@ class Editor:
         """The source's `nodes`, as they are."""
         self._nodes += nodes
 
-    def finish(
-        self, inputs: Mapping[str, tuple[int, Shape]], outputs: Mapping[str, tuple[int, Shape]]
-    ) -> onnx.ModelProto:
-        """`inputs` and `outputs` have each one's element type and shape. What no output needs is left out."""
-        needed, nodes = set(outputs), []
+    def finish(self, inputs: Ends, outputs: Ends) -> onnx.ModelProto:
+        """The new model. What no output needs is left out."""
+        needed = set(outputs)
+        nodes = []
         for node in reversed(self._nodes):
             if needed.intersection(node.output):
                 needed.update(_reads(node))

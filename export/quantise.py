@@ -11,17 +11,18 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 
 from ..runtime.bundle.graphs import INPUT
 from ..runtime.errors import EngineError
-from ..runtime.inputs.frames import Pixels
+from .editing import Examples
 from .quiet import quiet
+from .ties import avoid_ties
 
 _ACTIVATIONS = ("Relu", "Clip")
 
 
 class _Frames(CalibrationDataReader):
-    def __init__(self, frames: Pixels) -> None:
-        self._batches = ({INPUT: frames[start : start + 8]} for start in range(0, len(frames), 8))
+    def __init__(self, examples: Examples) -> None:
+        self._batches = examples.batches(8)
 
-    def get_next(self) -> dict[str, Pixels]:
+    def get_next(self) -> dict[str, np.ndarray]:
         return next(self._batches, {})
 
 
@@ -104,7 +105,7 @@ def _leave_fusions_whole(graph: onnx.GraphProto) -> None:
                     node.input[place] = tensor
 
 
-def quantise(encoder: onnx.ModelProto, frames: Pixels, symmetric: bool) -> onnx.ModelProto:
+def _quantised(encoder: onnx.ModelProto, frames: Examples, symmetric: bool) -> onnx.ModelProto:
     """CPUs want unsigned activations. TensorRT takes only `symmetric` ones, with float biases.
 
     `encoder` is an fp32 graph whose nodes have names of their own, and `frames` set the activations' ranges.
@@ -143,8 +144,16 @@ def quantise(encoder: onnx.ModelProto, frames: Pixels, symmetric: bool) -> onnx.
         _leave_fusions_whole(model.graph)
     else:
         _quantise_before_transposing(model.graph, stem.name)
+        avoid_ties(model)
     del model.graph.value_info[:]
     # Extracting the whole graph leaves out the nodes and constants that nothing reads any more.
-    model = onnx.utils.Extractor(model).extract_model([INPUT], [value.name for value in model.graph.output])
+    model = onnx.utils.Extractor(model).extract_model(
+        [value.name for value in model.graph.input], [value.name for value in model.graph.output]
+    )
     model.ir_version = encoder.ir_version
     return model
+
+
+def quantise(encoder: onnx.ModelProto, examples: Examples) -> tuple[onnx.ModelProto, onnx.ModelProto]:
+    """The form for CPUs, and the symmetric one for TensorRT."""
+    return _quantised(encoder, examples, False), _quantised(encoder, examples, True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import onnx
 import torch
 from typing_extensions import Unpack
 
@@ -18,7 +19,6 @@ from ..runtime.bundle.folder import Bundle, Location
 from ..runtime.bundle.manifest import GeneratorSizes, Manifest, Outputs
 from ..runtime.bundle.promise import Promise
 from ..runtime.errors import EngineError, InputError
-from ..runtime.inputs.frames import Pixels
 from ..runtime.progress import track
 from ..training.factors.invert import inverted_photos
 from ..training.networks.encoder import Encoder
@@ -27,23 +27,29 @@ from ..training.saved import Trained, open_run
 from . import parity
 from .assemble import (
     FP32_ERROR,
+    PRECISIONS,
     Named,
     calibrated,
     check_values,
-    narrow_encoders,
+    drawn,
+    run_encoder,
     run_graph,
-    sample_frames,
+    with_encoders,
     with_graph,
 )
+from .editing import Examples
+from .lint import lint
 from .modules import EncoderGraph, GeneratorGraph, HeadGraph, SamplerGraph, folded
+from .refit import tuning_rows, with_fitted_head
 from .trace import trace
 
-PRECISIONS = ("fp32", "fp16", "int8")
 log = logging.getLogger(__name__)
 
 
 def _manifest(trained: Trained) -> Manifest:
-    config, encoder, sizes = trained.config, trained.encoder.spec, None
+    config = trained.config
+    encoder = trained.encoder.spec
+    sizes = None
     networks = {"encoder": asdict(encoder)}
     if trained.generator is not None:
         spec = trained.generator.spec
@@ -76,7 +82,8 @@ def _generator_graphs(generator: Generator, encoder: Encoder, half: bool) -> Ite
         check_values(name, run_graph(model, rows.numpy()), module(rows).numpy(), FP32_ERROR)
         yield name, model
 
-    styles, count = generator.styles(z), generator.spec.style_dim
+    styles = generator.styles(z)
+    count = generator.spec.style_dim
     exact = GeneratorGraph(generator, torch.float32)
     expected = torch.cat([exact(row) for row in styles.split(1)]).numpy()
     model = trace(exact, styles)
@@ -93,24 +100,19 @@ def _generator_graphs(generator: Generator, encoder: Encoder, half: bool) -> Ite
             log.warning("GPUs will draw pictures in fp32, since %s", error)
             return
         model = trace(GeneratorGraph(generator, torch.float16), styles)
-        drawn = run_graph(model, styles[:1].numpy())
-        parity.check_pictures("generator.fp16.onnx", drawn, expected[:1], parity.FP16_PSNR)
+        pictures = run_graph(model, styles[:1].numpy())
+        parity.check_pictures("generator.fp16.onnx", pictures, expected[:1], parity.FP16_PSNR)
         yield "generator.fp16.onnx", model
 
 
 @torch.no_grad()
-def _encoder_graphs(
-    trained: Trained, bundle: Bundle, frames: Pixels, precisions: Sequence[str]
-) -> Iterator[Named]:
-    rows = torch.from_numpy(frames[:8])
-    exact, *half = (
-        trace(EncoderGraph(folded(trained.encoder, dtype), trained.factors), rows)
-        for dtype in [torch.float32] + [torch.float16] * ("fp16" in precisions)
-    )
-    expected = EncoderGraph(trained.encoder, trained.factors)(rows).numpy()
-    check_values("encoder.fp32.onnx", run_graph(exact, frames[:8]), expected, FP32_ERROR)
-    yield "encoder.fp32.onnx", exact
-    yield from narrow_encoders(bundle, exact, next(iter(half), None), "int8" in precisions, frames)
+def _encoder_graph(trained: Trained, examples: Examples) -> onnx.ModelProto:
+    """In fp32, with the network's own spreads."""
+    rows = [torch.from_numpy(part) for part in next(examples.batches(len(examples))).values()]
+    model = trace(EncoderGraph(folded(trained.encoder, torch.float32), trained.factors), *rows)
+    expected = EncoderGraph(trained.encoder, trained.factors)(*rows).numpy()
+    check_values("encoder.fp32.onnx", run_encoder(model, examples), expected, FP32_ERROR)
+    return model
 
 
 def _check_precisions(precisions: Sequence[str]) -> None:
@@ -168,14 +170,16 @@ def write_bundle(
         bundle = Bundle(partial, request.manifest)
         if trained.generator is not None:
             graphs = _generator_graphs(trained.generator, trained.encoder, half)
-            for name, model in track(graphs, "Exporting the generator", 3 + half):
+            for name, model in track(graphs, "Exporting the generator", 4 if half else 3):
+                lint(name, model)
                 bundle = with_graph(bundle, name, model)
-        graphs = _encoder_graphs(
-            trained, bundle, sample_frames(bundle, request, Purpose.QUANTISATION), precisions
-        )
-        for name, model in track(graphs, "Exporting the encoder", 1 + half + 2 * ("int8" in precisions)):
-            bundle = with_graph(bundle, name, model)
-        calibrated(bundle, request)
+        examples = Examples.of(drawn(bundle, request, Purpose.QUANTISATION))
+        exact = _encoder_graph(trained, examples.some(8))
+        # Generated rows are never seen twice, so a network that learns from them has the spreads of new ones.
+        if bundle.manifest.labelled and trained.config.encoder.refit:
+            tuning = tuning_rows(request, exact, bundle.manifest.outputs)
+            bundle, exact = with_fitted_head(bundle, request, exact, tuning)
+        calibrated(with_encoders(bundle, exact, examples, precisions), request)
     return Bundle.open(Path(out))
 
 

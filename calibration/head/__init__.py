@@ -1,1 +1,245 @@
-"""The head that every encoder learnt from labels ends in."""
+"""The head of an encoder that learnt from labels, trained or wrapped: spreads fitted on rows that it never saw.
+
+A network's own spreads are those of its training errors. The head keeps their order, and takes their size from the
+tuning rows. It only makes intervals narrow: the guarantee comes from calibration, on other rows.
+"""
+
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import bdtr
+
+from ...data.samples import RECORDED
+from ...runtime.bundle.factors import Factor
+from ...runtime.bundle.manifest import Manifest
+from ...runtime.bundle.promise import Promise
+from ...runtime.guarantee.intervals import Floats
+from ..scoring.observe import Observed
+from .balance import balanced
+from .points import Correction, corrected
+from .ridge import ridge, unit_scales
+from .rows import Rows, scaled
+from .spreads import fit_shape
+from .terms import Terms
+
+KNOTS = (0, 0.25, 0.5, 0.75)
+"""The quantiles of the points at which the spreads may bend."""
+
+_OWN_POWER = 0.7  # mean width is least when spreads vary less than the errors' true scale does
+_COMPONENTS = 48
+_SPREAD_COMPONENTS = 16
+_FAINTEST = 1e-3  # of the first component's variance. In fainter ones int8's rounding would dominate.
+_LEAST_SIDE = 0.002  # of the blind width, for a model with no error on the tuning rows
+
+
+class Training(NamedTuple):
+    """Rows that the model learnt from: `truth` [m, K], side `inputs` [m, S] and `clips` [m]."""
+
+    truth: Floats
+    inputs: Floats
+    clips: NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class FactorHead:
+    """All is on the scale of `factor.widening`, except `cap`, which is in the factor's unit.
+
+    Logarithms of the two sides are `features @ weights + bias`, kept within `limits` [2, 2]. The features are
+    how far the point is past each of the `knots`; the logarithms of the network's own sides, raised to `own_floor`
+    first; the hardness, `maximum(activations @ hardness_weights + hardness_bias, 0)`; the activations; and the
+    side inputs' terms. `score` is the mean logarithm of width on clips that were left out.
+    """
+
+    factor: Factor
+    correction: Correction | None
+    knots: Floats
+    own_floor: float
+    hardness_weights: Floats
+    hardness_bias: float
+    weights: Floats
+    bias: Floats
+    limits: Floats
+    cap: float
+    score: float
+
+
+@dataclass(frozen=True)
+class Head:
+    terms: Terms
+    factors: list[FactorHead]
+
+
+def _components(activations: Floats) -> Floats:
+    """[channels, a few]: the leading principal directions, scaled so that the first has unit variance."""
+    deviations = activations.std(0)
+    scales = 1 / (deviations + 0.1 * deviations.mean() + 1e-30)
+    centred = (activations - activations.mean(0)) * scales
+    variances, directions = np.linalg.eigh(centred.T @ centred / len(centred))
+    leading = directions[:, variances > _FAINTEST * variances[-1]][:, ::-1][:, :_COMPONENTS]
+    return scales[:, None] * leading / np.sqrt(max(variances[-1], 1e-30))
+
+
+def _hardness(rows: Rows, corruption: NDArray[np.str_], components: Floats) -> tuple[Floats, float, Floats]:
+    """Weights, bias and held-out values of how much a picture's look says that its error has grown, in logarithms.
+
+    The target is the mean for the row's kind of corruption, which is far less noisy than the row's own error.
+    """
+    errors = np.abs(rows.truth - rows.point)
+    usual = rows.shares[0] @ errors + 1e-30
+    kinds = np.unique(np.where(rows.strata[0], "", corruption), return_inverse=True)[1]
+    growth = np.log((np.bincount(kinds, errors / usual) + 5) / (np.bincount(kinds) + 5))
+    fit = ridge(components, growth[kinds], rows.clips, np.ones(components.shape[1]))
+    clean = float(np.median(fit.held_out[rows.strata[0]]))
+    return fit.weights, fit.bias - clean, np.maximum(fit.held_out - clean, 0)
+
+
+def _directions(point: Floats, components: int, terms: Floats) -> tuple[Floats, Floats]:
+    """For `fit_shape`: the prior weights of the features [F, 2], and the ways in which they may move [D, F, 2]."""
+    own = len(KNOTS)
+    bends = np.repeat(0.5 * unit_scales(point[:, None]), own)
+    # How far each feature may move both sides together, and apart.
+    together = np.r_[bends, 0, 0, 2, np.full(components, 0.3), 0.1 * unit_scales(terms)]
+    apart = np.r_[bends, 0, 0, 0.5, np.full(components, 0.3), 0.05 * unit_scales(terms)]
+    same = np.zeros((len(together), 2))
+    same[own : own + 2] = np.eye(2)
+    directions = [
+        np.diag(together)[together > 0, :, None] * [1, 1],
+        np.diag(apart)[apart > 0, :, None] * [-1, 1],
+        [same, 0.5 * same[:, ::-1]],
+    ]
+    return _OWN_POWER * same, np.concatenate(directions)
+
+
+def _missed(promise: Promise, name: str, clips: int) -> float:
+    """About the share that both ends together may miss on so many calibration clips, if these are to pass."""
+    alpha = promise.alpha_of(name)
+    misses = np.searchsorted(bdtr(np.arange(clips + 1), clips, alpha), promise.delta)
+    passing = alpha if promise.bound == "crc" else float(misses) / clips
+    ends = 1 if promise.sides_of(name) == "both" else 2
+    return min(ends * max(passing, alpha / 3), 0.8)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """What the factors share. `basis` [activations, C] gives the principal components."""
+
+    manifest: Manifest
+    tuning: Observed
+    labels: Floats
+    training: Training | None
+    calibration_clips: int
+    terms: Terms
+    basis: Floats
+
+    def _rows(self, factor: Factor, k: int, tuning: Observed) -> Rows:
+        recorded = tuning.view == RECORDED
+        kinds = tuning.corruption if self.manifest.promise.per_corruption else tuning.view
+        strata = [recorded, *(~recorded & (kinds == kind) for kind in np.unique(kinds[~recorded]))]
+        point = tuning.ends[:, 1, k].astype(float).clip(factor.least, factor.most)
+        truth = tuning.truth[:, k].astype(float)
+        return Rows(factor, scaled(factor, truth), scaled(factor, point), tuning.clip, strata)
+
+    def _corrected(self, rows: Rows, k: int, terms: Floats) -> tuple[Correction | None, Rows]:
+        if self.training is None or not terms.size:
+            return None, rows
+        factor = rows.factor
+        truth, inputs, clips = (part[~np.isnan(self.training.truth[:, k])] for part in self.training)
+        found = corrected(rows, terms, self.terms(inputs), scaled(factor, truth[:, k]), clips)
+        if found is None:
+            return None, rows
+        correction, point = found
+        limits = scaled(factor, np.array([factor.least, factor.most]))
+        return correction, replace(rows, point=point.clip(*limits))
+
+    def factor(self, factor: Factor, k: int) -> FactorHead:
+        tuning = self.tuning[self.tuning.known[:, k]]
+        terms = self.terms(tuning.inputs)
+        correction, rows = self._corrected(self._rows(factor, k, tuning), k, terms)
+        missed = _missed(self.manifest.promise, factor.name, self.calibration_clips)
+        ends = np.nanquantile(self.labels[:, k].astype(float), [0.55 * missed, 1 - 0.55 * missed])
+        if ends[0] == ends[1]:  # nearly every label is the same
+            ends = np.array(factor.span)
+        rounding = 4 * np.spacing(np.abs(scaled(factor, np.array(factor.span))).max().astype(np.float32))
+        least = float(max(_LEAST_SIDE * np.ptp(scaled(factor, ends)), rounding))
+
+        own = np.diff(scaled(factor, tuning.ends[:, :, k].astype(float)))
+        own_floor = max(0.02 * float(own.mean()), least / 10)
+        components = tuning.summaries @ self.basis
+        hardness_weights, hardness_bias, hardness = _hardness(rows, tuning.corruption, components)
+        leading = self.basis[:, :_SPREAD_COMPONENTS]
+        knots = np.quantile(rows.point, KNOTS)
+        bends = np.maximum(rows.point[:, None] - knots, 0)
+        features = [bends, np.log(np.maximum(own, own_floor)), hardness, tuning.summaries @ leading, terms]
+        prior, directions = _directions(rows.point, leading.shape[1], terms)
+        shape = fit_shape(rows, np.column_stack(features), prior, directions, least)
+        balance = balanced(rows, shape.held_out, hardness, float(np.ptp(ends)), least, missed)
+
+        first, on_components, on_terms = np.split(
+            shape.weights, np.cumsum([len(KNOTS) + 3, leading.shape[1]])
+        )
+        first[-1] += balance.boost
+        logs = shape.held_out + balance.boost * hardness[:, None] + balance.shift
+        return FactorHead(
+            factor=factor,
+            correction=correction,
+            knots=knots,
+            own_floor=own_floor,
+            hardness_weights=self.basis @ hardness_weights,
+            hardness_bias=hardness_bias,
+            weights=np.vstack([first, leading @ on_components, on_terms]),
+            bias=shape.bias + balance.shift,
+            limits=np.maximum([logs.min(0) - 0.5, logs.max(0) + 0.5], np.log(balance.floor)),
+            cap=balance.cap,
+            score=shape.score,
+        )
+
+
+def _unchanged(factor: Factor, activations: int, terms: int) -> FactorHead:
+    """The network's own spreads, for a factor that has no label to tune on."""
+    weights = np.eye(len(KNOTS) + 3 + activations + terms, 2, -len(KNOTS))
+    return FactorHead(
+        factor=factor,
+        correction=None,
+        knots=np.zeros(len(KNOTS)),
+        own_floor=_LEAST_SIDE * factor.range,
+        hardness_weights=np.zeros(activations),
+        hardness_bias=0.0,
+        weights=weights,
+        bias=np.zeros(2),
+        limits=np.array([[-80.0, -80.0], [80, 80]]),
+        cap=np.inf,
+        score=np.inf,
+    )
+
+
+def fit_head(
+    manifest: Manifest,
+    tuning: Observed,
+    labels: Floats,
+    calibration_clips: int,
+    training: Training | None = None,
+) -> Head:
+    """`tuning` has the network's outputs, with any activations that may help as its `summaries`.
+
+    `labels` [m, K] are those of the training and tuning rows, and set the blind width. With `training`, side inputs
+    may correct the points.
+    """
+    terms = Terms.of(manifest.inputs)
+    basis = _components(tuning.summaries.astype(float))
+    fit = _Fit(manifest, tuning, labels, training, calibration_clips, terms, basis)
+    labelled = tuning.known[tuning.view == RECORDED].any(0)
+    places = {name: k for k, name in enumerate(manifest.names) if labelled[k]}
+    heads = []
+    for factor in manifest.factors:
+        if factor.name not in places:
+            heads.append(_unchanged(factor, len(basis), len(terms.floor)))
+            continue
+        scales = ("log", "linear") if factor.span[0] > 0 else ("linear",)
+        options = [factor.model_copy(update={"widening": scale}) for scale in scales]
+        heads.append(
+            min((fit.factor(each, places[factor.name]) for each in options), key=attrgetter("score"))
+        )
+    return Head(terms, heads)

@@ -32,6 +32,7 @@ _BOX_TERMS = np.array(
 class Terms:
     """`maximum(inputs @ mixing + offset, floor)` [n, T], and then the logarithms of the first `logs` columns.
 
+    The inputs are first brought within `limits` [2, S], so that a row far outside training stays finite.
     A box gives its geometry, in which the logarithm of a distance is nearly linear. Any other input is a term.
     """
 
@@ -39,6 +40,7 @@ class Terms:
     offset: Floats
     floor: Floats
     logs: int
+    limits: Floats
 
     @staticmethod
     def of(inputs: Sequence[SideInput]) -> "Terms":
@@ -52,9 +54,10 @@ class Terms:
             middle = (low + high) / 2
             rows.append([*np.eye(count)[i], -middle, inputs[i].allowed[0] - middle])
         table = np.reshape(rows, (len(rows), count + 2))
-        return Terms(table[:, :-2].T, table[:, -2], table[:, -1], 2 if boxed else 0)
+        limits = np.reshape([each.allowed for each in inputs], (count, 2)).T
+        return Terms(table[:, :-2].T, table[:, -2], table[:, -1], 2 if boxed else 0, limits)
 
     def __call__(self, inputs: Floats) -> Floats:
-        terms = np.maximum(inputs @ self.mixing + self.offset, self.floor)
+        terms = np.maximum(inputs.clip(*self.limits) @ self.mixing + self.offset, self.floor)
         terms[:, : self.logs] = np.log(terms[:, : self.logs])
         return terms

@@ -10,19 +10,16 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from ...runtime.bundle.factors import Factor
-from ...runtime.bundle.graphs import INPUT, OUTPUT
+from ...runtime.bundle.factors import BOX, SideInput
+from ...runtime.bundle.graphs import INPUT, OUTPUT, SIDE_INPUT
 from ...runtime.errors import InputError
-from ...runtime.inputs.frames import Pixels
-from ..editing import Editor, Shape, open_session, run_rows
-from .interface import ImageInput, Normalisation
+from ..editing import Editor, Ends, Examples, Shape, open_session, refusing, run_rows
+from .interface import ImageInput, Normalisation, SecondInput
 from .original import Original
-from .reading import read_model, refusing, standardised
-from .spreads import Spreads
+from .reading import read_model, standardised
 
-LEAST_SPREAD = 0.002
-"""As a share of a factor's range. No multiplier could widen a side of no width."""
-_MOST_CHANNELS = 512
+_SUMMARY_CHANNELS = 128  # of each of two layers. The domain check's time grows with the square.
+_HEAD_CHANNELS = 512
 
 
 def middle_columns(columns: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -39,17 +36,17 @@ class _Activation(NamedTuple):
     def pooled(self, editor: Editor) -> str:
         """[n, channels]: the mean over the picture."""
         axes = [axis for axis in range(1, self.rank) if axis != self.axis]
-        x = editor.add("ReduceMean", self.name, axes, keepdims=0) if axes else self.name
-        return editor.add("Slice", x, [0], [self.channels], [1])
+        return editor.add("ReduceMean", self.name, axes, keepdims=0) if axes else self.name
 
 
 @dataclass(frozen=True)
 class Network:
-    """A user's model: as it came, `standardised`, and how to feed it."""
+    """A user's model: as it came, `standardised`, and how to feed it. `inputs` are the bundle's side inputs."""
 
     original: Original
     model: onnx.ModelProto
     normalisation: Normalisation
+    inputs: Sequence[SideInput] = ()
 
     @staticmethod
     def open(
@@ -61,33 +58,50 @@ class Network:
         std: Sequence[float] = (1,),
         layout: str | None = None,
         size: tuple[int, int] | None = None,
+        input_names: Sequence[str] = (),
     ) -> "Network":
         model = read_model(path)
         with refusing(f"cannot convert {path}"):
             image = ImageInput.of(model, layout, size)
             normalisation = Normalisation.of(image, pixels, channels, mean, std)
-            return Network(Original.of(model, image), standardised(model, image.shape), normalisation)
+            original = Original.of(model, image, SecondInput.of(model, input_names))
+            return Network(original, standardised(model, image.shape), normalisation)
 
     @property
     def image(self) -> ImageInput:
         return self.original.image
 
-    def check(self, frames: Pixels) -> None:
+    def check(self, examples: Examples) -> None:
         """Refuse unless the converted model gives the original's values, for frames alone and in a batch."""
-        expected = self.original.values(frames, self.normalisation)
+        expected = self.original.values(examples, self.normalisation)
         if not np.isfinite(expected).all():
             raise InputError("the model's output is not finite: check --pixels, or export it again in fp32")
         share = 0.05 if self.image.dtype == np.float16 else 0.01
         slack = share * np.maximum(np.ptp(expected, axis=0), 0.1 * np.abs(expected).max(0))
         remedy = "export it with a dynamic batch axis, in evaluation mode"
         with refusing(f"the model cannot run at other batch sizes ({remedy})"):
-            session = open_session(self.survey())
-            found = [run_rows(session, frames, batch)[0] for batch in (1, len(frames))]
+            editor = self._start()
+            session = open_session(self._finish(editor, {self._values(editor): None}))
+            found = [run_rows(session, examples, batch)[0] for batch in (1, len(examples))]
         if not all(own.shape == expected.shape and (np.abs(own - expected) <= slack).all() for own in found):
             raise InputError(f"the model's output for a picture is random, or depends on its batch: {remedy}")
 
+    def _feed_second(self, editor: Editor, second: SecondInput) -> None:
+        """A row far outside training is flagged, and must not overflow first, or index past a table."""
+        count = len(self.inputs)
+        given = self.inputs[-second.count :]
+        least, most = np.array([each.allowed if second.dtype.kind == "f" else each.span for each in given]).T
+        x = editor.columns(SIDE_INPUT, count - second.count, count)
+        x = editor.add("Min", editor.add("Max", x, least), most)
+        if second.flat:
+            x = editor.add("Squeeze", x, [1])
+        value = self.model.graph.input[1]
+        editor.add("Cast", x, to=value.type.tensor_type.elem_type, out=value.name)
+
     def _start(self) -> Editor:
-        editor, rule, first = Editor(self.model, "semint"), self.normalisation, self.image.channels_first
+        editor = Editor(self.model, "semint")
+        rule = self.normalisation
+        first = self.image.channels_first
         x = editor.add("Cast", INPUT, to=TensorProto.FLOAT)
         if self.image.channels == 1:
             x = editor.add("Round", editor.add("MatMul", x, rule.mixing))
@@ -101,22 +115,26 @@ class Network:
         if (rule.scale != 1).any():
             x = editor.add("Mul", x, 1 / rule.scale.reshape(along))
         editor.rename_last(self.model.graph.input[0].name)
+        if self.original.second is not None:
+            self._feed_second(editor, self.original.second)
         editor.keep(self.model.graph.node)
         return editor
 
     def _finish(self, editor: Editor, outputs: Mapping[str, Shape]) -> onnx.ModelProto:
-        frames = TensorProto.UINT8, ["batch", self.image.height, self.image.width, 3]
-        return editor.finish(
-            {INPUT: frames}, {name: (TensorProto.FLOAT, shape) for name, shape in outputs.items()}
-        )
+        inputs: Ends = {INPUT: (TensorProto.UINT8, ["batch", self.image.height, self.image.width, 3])}
+        if self.inputs:
+            inputs = {**inputs, SIDE_INPUT: (TensorProto.FLOAT, ["batch", len(self.inputs)])}
+        return editor.finish(inputs, {name: (TensorProto.FLOAT, shape) for name, shape in outputs.items()})
 
     @cached_property
-    def _taps(self) -> tuple[_Activation, _Activation]:
+    def _taps(self) -> list[_Activation]:
         """What the middle layer reads, and what the last one does.
 
-        The middle serves the domain check, since later layers have learnt to ignore all but the factors.
+        The middle tells a spoilt picture, which later layers have learnt to ignore. The last tells a strange subject.
         """
-        editor, varying, kinds = self._start(), {self.model.graph.input[0].name}, {}
+        editor = self._start()
+        varying = {self.model.graph.input[0].name}
+        kinds = {}
         for node in self.model.graph.node:
             if (
                 node.op_type in ("Conv", "Gemm", "MatMul")
@@ -129,13 +147,14 @@ class Network:
         if not kinds:
             raise InputError("the model has no convolution or linear layer from which to read a domain check")
         session = open_session(self._finish(editor, dict.fromkeys(kinds)))
-        blank = np.zeros((2, self.image.height, self.image.width, 3), np.uint8)
-        one, two = (map(np.shape, session.run(None, {INPUT: blank[:n]})) for n in (1, 2))
+        frames = np.zeros((3, self.image.height, self.image.width, 3), np.uint8)
+        blank = Examples(frames, np.zeros((3, len(self.inputs)), np.float32))
+        two, one = (map(np.shape, session.run(None, feeds)) for feeds in blank.batches(2))
         found = []
         for node, single, double in zip(kinds.values(), one, two, strict=True):
             if len(single) > 1 and (single[0], double[0]) == (1, 2):
                 axis = 1 if node.op_type == "Conv" else len(single) - 1
-                found.append(_Activation(node.input[0], len(single), axis, min(single[axis], _MOST_CHANNELS)))
+                found.append(_Activation(node.input[0], len(single), axis, single[axis]))
         if not found:
             raise InputError(
                 "no layer of the model has the batch as its first axis, as the domain check needs"
@@ -143,11 +162,21 @@ class Network:
         spatial = [
             activation for activation in found if activation.rank > 2 and activation.channels > 3
         ] or found
-        return spatial[len(spatial) // 2], found[-1]
+        return list(dict.fromkeys([spatial[len(spatial) // 2], found[-1]]))
+
+    @property
+    def _reads_boxes(self) -> bool:
+        return bool(self.inputs) and self.inputs[0].name == BOX[0]
 
     @property
     def summary_length(self) -> int:
-        return self._taps[0].channels
+        """How many activations the domain check reads."""
+        return sum(min(tap.channels, _SUMMARY_CHANNELS) for tap in self._taps) + self._reads_boxes
+
+    @property
+    def activation_count(self) -> int:
+        """How many the head reads: those, and then more of the last layer's."""
+        return self.summary_length + max(min(self._taps[-1].channels, _HEAD_CHANNELS) - _SUMMARY_CHANNELS, 0)
 
     def _values(self, editor: Editor) -> str:
         """[n, M]: every output, side by side."""
@@ -157,33 +186,26 @@ class Network:
         ]
         return editor.add("Concat", *flat, axis=1)
 
-    def survey(self) -> onnx.ModelProto:
-        """Frames -> the model's own values [n, M], and the two activations that `Spreads` reads."""
-        editor = self._start()
-        outputs = self._values(editor), *(tap.pooled(editor) for tap in self._taps)
-        return self._finish(editor, dict.fromkeys(outputs))
+    def _activations(self, editor: Editor) -> list[str]:
+        pooled = [tap.pooled(editor) for tap in self._taps]
+        parts = [editor.columns(each, 0, _SUMMARY_CHANNELS) for each in pooled]
+        if self._reads_boxes:  # stretching a crop hides its box's proportions
+            sizes = editor.add("Log", editor.add("Clip", editor.columns(SIDE_INPUT, 2, 4), 1e-4, 1.0))
+            parts.append(editor.add("MatMul", sizes, [[-1.0], [1.0]]))
+        if self.activation_count > self.summary_length:
+            parts.append(editor.columns(pooled[-1], _SUMMARY_CHANNELS, _HEAD_CHANNELS))
+        return parts
 
-    def encoder(
-        self, factors: Sequence[Factor], columns: Sequence[Sequence[int]], spreads: Spreads | None
-    ) -> onnx.ModelProto:
-        """`spreads` are for the factors that have only a point in `columns`."""
+    def graph(self, columns: Sequence[Sequence[int]]) -> onnx.ModelProto:
+        """Quantiles and then activations, ready for a head. A factor with only a point has it three times."""
         editor = self._start()
-        values, (summary, last) = self._values(editor), (tap.pooled(editor) for tap in self._taps)
+        values = self._values(editor)
 
         def pick(places: Sequence[int]) -> str:
             return editor.add("Gather", values, places, axis=1)
 
-        lower, upper = pick([own[0] for own in columns]), pick([own[-1] for own in columns])
         point = editor.add("Mul", editor.add("Add", *map(pick, middle_columns(columns))), 0.5)
-        sides = editor.add("Concat", editor.add("Sub", point, lower), editor.add("Sub", upper, point), axis=1)
-        if spreads is not None:
-            sides = editor.add("Add", sides, spreads.nodes(editor, point, [summary, last]))
-        sides = editor.add("Max", sides, [LEAST_SPREAD * factor.range for factor in factors] * 2)
-        most = float(np.finfo(np.float32).max)
-        point = editor.add("Max", point, [max(factor.least, -most) for factor in factors])
-        point = editor.add("Min", point, [min(factor.most, most) for factor in factors])
-        count = len(factors)
-        below, above = (editor.add("Slice", sides, [start], [start + count], [1]) for start in (0, count))
-        parts = editor.add("Sub", point, below), point, editor.add("Add", point, above), summary
-        editor.add("Concat", *parts, axis=1, out=OUTPUT)
-        return self._finish(editor, {OUTPUT: ["batch", 3 * count + self.summary_length]})
+        lower = pick([own[0] for own in columns])
+        upper = pick([own[-1] for own in columns])
+        editor.add("Concat", lower, point, upper, *self._activations(editor), axis=1, out=OUTPUT)
+        return self._finish(editor, {OUTPUT: ["batch", 3 * len(columns) + self.activation_count]})

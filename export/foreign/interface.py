@@ -75,6 +75,41 @@ class ImageInput:
 
 
 @dataclass(frozen=True)
+class SecondInput:
+    """The numbers that a model takes beside its image: [n, `count`], or [n] if it is `flat`."""
+
+    name: str
+    count: int
+    flat: bool
+    dtype: np.dtype
+
+    @staticmethod
+    def of(model: onnx.ModelProto, names: Sequence[str]) -> "SecondInput | None":
+        """`names` are the columns that the user says it takes. None for a model that takes only an image."""
+        if len(model.graph.input) == 1:
+            return None
+        value = model.graph.input[1]
+        shape = _shape(value)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        if len(shape) not in (1, 2) or dtype.kind not in "biuf":
+            raise InputError(
+                f"the model's second input {value.name!r} must be numbers for each picture, as [n] or [n, S]"
+            )
+        count = 1 if len(shape) == 1 else shape[1] or max(len(names), 1)
+        if count != len(names):
+            raise InputError(
+                f"the model's second input {value.name!r} takes {count} for each picture, and --input names "
+                f"{len(names)}: give one --input NAME for each, a column of truth.csv, in the model's order"
+            )
+        return SecondInput(value.name, count, len(shape) == 1, dtype)
+
+    def apply(self, inputs: NDArray[np.float32]) -> NDArray[np.generic]:
+        """From a bundle's side inputs [n, S], in which a box's come first."""
+        values = inputs[:, -self.count :].astype(self.dtype)
+        return values[:, 0] if self.flat else values
+
+
+@dataclass(frozen=True)
 class Normalisation:
     """The model reads `(rgb @ mixing - centre) / scale`, where `mixing` is [3, C] and the others [C]."""
 
@@ -131,7 +166,8 @@ class Normalisation:
 
 def _column(reference: str, widths: Mapping[str, int], listed: str) -> int:
     """The place of NAME, NAME:INDEX or INDEX among all the outputs' values. TensorFlow's own names end in :0."""
-    name, index = reference, "0" if widths.get(reference) == 1 else ""
+    name = reference
+    index = "0" if widths.get(reference) == 1 else ""
     if reference not in widths:
         name, _, index = reference.rpartition(":")
         name = name or (next(iter(widths)) if len(widths) == 1 else "")
@@ -149,8 +185,9 @@ def choose_columns(
 
     `widths` has the number of values for one picture in each of the model's outputs.
     """
-    listed = ", ".join(f"{name} ({width} value{'s' * (width != 1)})" for name, width in widths.items())
-    count, named = len(factors), {name.casefold(): name for name in widths}
+    listed = ", ".join(f"{name} [n, {width}]" for name, width in widths.items())
+    count = len(factors)
+    named = {name.casefold(): name for name in widths}
     if not outputs:
         ends = [named[end] for end in ("lower", "point", "upper") if widths.get(named.get(end, "")) == count]
         if all(widths.get(named.get(factor.casefold(), "")) == 1 for factor in factors) and len(ends) < 2:

@@ -1,5 +1,7 @@
 """Models as exporters really write them become encoders that compute the same points."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -10,21 +12,22 @@ from hypothesis import strategies as st
 from onnx import TensorProto, parser
 from torch import nn
 
-from semint.export.editing import Editor, open_session, run_rows
-from semint.export.foreign.encoder import LEAST_SPREAD, Network
-from semint.export.foreign.half import in_fp16
+from semint.export.editing import Examples, open_session, run_rows
+from semint.export.foreign.encoder import Network
 from semint.export.foreign.interface import ImageInput, Normalisation, choose_columns
+from semint.export.foreign.opsets import opset_of
 from semint.export.foreign.reading import read_model
-from semint.export.foreign.spreads import fit_spreads
+from semint.export.half import in_fp16
 from semint.export.lint import lint
 from semint.export.quiet import quiet
-from semint.runtime import CheckpointError, EngineError, Factor, InputError, SemintError
+from semint.runtime import CheckpointError, EngineError, InputError, SemintError
+from semint.runtime.bundle.factors import BOX, SideInput
 
 FRAMES = np.random.default_rng(0).integers(0, 256, (5, 12, 16, 3)) * np.linspace(0.2, 1, 15).reshape(
     5, 1, 1, 3
 )
 FRAMES = FRAMES.astype(np.uint8)
-FACTORS = [Factor(name=name, span=(-1, 1)) for name in "ab"]
+EXAMPLES = Examples(FRAMES, np.zeros((5, 0), np.float32))
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
 
@@ -112,7 +115,8 @@ def exported(module, example, path, **options):
 
 def opened(path, pixels="0-1", **options):
     network = Network.open(path, pixels, size=(16, 12), **options)
-    network.check(FRAMES)
+    network.check(EXAMPLES)
+    assert network.summary_length
     return network
 
 
@@ -125,21 +129,20 @@ def test_the_encoder_gives_pytorchs_points(case, tmp_path):
     with torch.no_grad():
         expected = module(rows)
     expected = (torch.column_stack(expected) if isinstance(expected, tuple) else expected).float().numpy()
-    encoder = network.encoder(FACTORS, [[0], [1]], None)
+    encoder = network.graph([[0], [1]])
     onnx.checker.check_model(encoder, full_check=True)
-    (found,) = run_rows(open_session(encoder), FRAMES, 4)
+    (found,) = run_rows(open_session(encoder), EXAMPLES, 4)
     slack = np.ptp(expected, axis=0).min() * (0.1 if case == "half" else 0.01)
     np.testing.assert_allclose(found[:, 2:4], expected, atol=slack, rtol=0)
-    np.testing.assert_allclose(found[:, 4:6] - found[:, 2:4], 2 * LEAST_SPREAD, atol=1e-5)
-    assert found.shape[1] == 6 + network.summary_length == 14
+    assert found.shape[1] == 6 + network.activation_count
     assert np.ptp(found[:, 6:], axis=0).max() > 0
-    if case != "transformer":  # whose Gelu needs opset 20
-        lint(case, encoder)
+    lint(case, encoder)
+    assert opset_of(encoder) == (20 if case == "transformer" else 18)  # its Gelu needs 20
 
 
-def small(body="y = Gemm(pooled, w)", inputs="float[1,3,12,16] x", weight=1.0):
+def small(body="y = Gemm(pooled, w)", inputs="float[1,3,12,16] x", weight=1.0, opset=17):
     return parser.parse_model(f"""
-        <ir_version: 8, opset_import: ["": 17, "mine": 1]>
+        <ir_version: 8, opset_import: ["": {opset}, "mine": 1]>
         small ({inputs}) => (float[?,?] y) <float[3,2] w = {{{weight}, 0, 0, 1, 1, 1}}, int64[2] two = {{0, 1}}>
         {{ mean = GlobalAveragePool(x)  pooled = Flatten(mean)  {body} }}
     """)
@@ -148,7 +151,9 @@ def small(body="y = Gemm(pooled, w)", inputs="float[1,3,12,16] x", weight=1.0):
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (small(inputs="float[1,3,12,16] x, float[1] speed"), "2 inputs"),
+        (small(inputs="float[1,3,12,16] x, float[1] speed"), "one --input NAME for each"),
+        (small(inputs="float[1,3,12,16] x, float[1] speed, float[1] gear"), "3 inputs"),
+        (small(inputs="float[1,3,12,16] x, float[1,1,12,16] depth"), r"as \[n\] or"),
         (small(inputs="float[3,12,16] x"), "batch of pictures"),
         (small(inputs="float[1,4,12,16] x"), "neither 3 channels nor 1"),
         (small(inputs="float[1,3,12,3] x"), "--layout"),
@@ -231,6 +236,104 @@ def test_external_data_is_read_only_from_the_models_folder(tmp_path):
         read("own", rows=1 << 40)
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_model_in_a_cache_of_links_is_read_with_its_data(shared, tmp_path):
+    repository = tmp_path / "hub" / "models--someone--steering"
+    snapshot = repository / "snapshots" / "main" / "onnx"
+    blobs = repository / "blobs"
+    for folder in (snapshot, blobs, tmp_path / "hub" / "blobs"):
+        folder.mkdir(parents=True)
+    model = small()
+    weights = np.arange(6, dtype="f4").reshape(3, 2)
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weights, "w"))
+    onnx.save(model, snapshot / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    for name, blob in (("m.onnx", "a1"), ("m.data", "b2")):
+        (snapshot / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+    if shared:
+        (blobs / "b2").rename(tmp_path / "hub" / "blobs" / "c3")
+        (blobs / "b2").symlink_to("../../blobs/c3")
+    assert (onnx.numpy_helper.to_array(read_model(snapshot / "m.onnx").graph.initializer[0]) == weights).all()
+
+    (blobs / "b2").resolve().rename(tmp_path / "private")
+    (snapshot / "m.data").unlink()
+    (snapshot / "m.data").symlink_to(tmp_path / "private")
+    with pytest.raises(CheckpointError, match="external data"):
+        read_model(snapshot / "m.onnx")
+
+
+def old(body, opset, **weights):
+    """`body` makes `z` from the picture `x`, and the model gives a linear function of all of `z`."""
+    model = parser.parse_model(f"""
+        <ir_version: 4, opset_import: ["": {opset}]>
+        old (float[1,3,12,16] x) => (float[1,2] y) {{ {body}  flat = Flatten(z)  y = MatMul(flat, w) }}
+    """)
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.float32(value), name) for name, value in weights.items()
+    )
+    return model
+
+
+def points(model, tmp_path):
+    onnx.save(model, tmp_path / "m.onnx")
+    return run_rows(open_session(opened(tmp_path / "m.onnx").graph([[0], [1]])), EXAMPLES, 5)[0][:, 2:4]
+
+
+@pytest.mark.parametrize("opset", [7, 8])
+@pytest.mark.parametrize("shape", [(3, 12, 16), (3,)])
+def test_batch_norms_that_are_not_spatial_are_folded(shape, opset, tmp_path):
+    rng = np.random.default_rng(0)
+    statistics = dict(zip(("scale", "bias", "mean", "var"), rng.uniform(0.5, 2, (4, *shape)), strict=True))
+    w = rng.normal(size=(3 * 12 * 16, 2))
+    body = "z = BatchNormalization<spatial=0, epsilon=0.1>(x, scale, bias, mean, var)"
+    scale, bias, mean, var = (part if len(shape) > 1 else part[:, None, None] for part in statistics.values())
+    z = (FRAMES.transpose(0, 3, 1, 2) / 255 - mean) / np.sqrt(var + 0.1) * scale + bias
+    found = points(old(body, opset, w=w, **statistics), tmp_path)
+    np.testing.assert_allclose(found, z.reshape(5, -1) @ w, atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize(
+    ("operator", "opset", "scale"), [("Resize", 10, 1.5), ("Resize", 10, 0.75), ("Upsample", 9, 2.5)]
+)
+def test_old_resizing_samples_where_it_did(operator, opset, scale, mode, tmp_path):
+    w = np.random.default_rng(0).normal(size=(3 * int(12 * scale) * int(16 * scale), 2))
+    model = old(f'z = {operator}<mode="{mode}">(x, scales)', opset, w=w, scales=[1, 1, scale, scale])
+    session = open_session(model)
+    pictures = np.float32(FRAMES.transpose(0, 3, 1, 2) / 255)
+    expected = np.concatenate([session.run(None, {"x": picture[None]})[0] for picture in pictures])
+    np.testing.assert_allclose(points(model, tmp_path), expected, atol=1e-3)
+
+
+def test_a_newer_opset_is_lowered_as_far_as_its_operators_allow(tmp_path):
+    onnx.save(small("z = Gelu(pooled)  y = Gemm(z, w)", opset=21), tmp_path / "m.onnx")
+    graph = opened(tmp_path / "m.onnx").graph([[0], [1]])
+    assert opset_of(graph) == 20
+    lint("the model", graph)
+
+
+@pytest.mark.parametrize("boxes", [False, True])
+@pytest.mark.parametrize(
+    ("inputs", "body", "names"),
+    [
+        ("float[1,3,12,16] x, float[1,2] s", "t = Identity(s)", ["speed", "gear"]),
+        ("double[n,2] s, float[n,3,12,16] x", "t = Cast<to=1>(s)", ["speed", "gear"]),
+        ("float[1,3,12,16] x, int64[1] s", "f = Cast<to=1>(s)  t = Flatten(f)", ["gear"]),
+    ],
+)
+def test_a_second_input_gets_the_named_columns(inputs, body, names, boxes, tmp_path):
+    onnx.save(small(f"{body}  z = Gemm(pooled, w)  y = Add(z, t)", inputs), tmp_path / "m.onnx")
+    network = Network.open(tmp_path / "m.onnx", "0-1", input_names=names)
+    sides = [SideInput(name=name, span=(0, 9)) for name in (*(BOX if boxes else ()), *names)]
+    network = replace(network, inputs=sides)
+    examples = Examples(FRAMES, np.random.default_rng(0).integers(1, 9, (5, len(sides))).astype("f4"))
+    network.check(examples)
+    session = open_session(network.graph([[0], [1]]))
+    expected = FRAMES.mean((1, 2)) / 255 @ [[1, 0], [0, 1], [1, 1]] + examples.inputs[:, -len(names) :]
+    np.testing.assert_allclose(run_rows(session, examples, 2)[0][:, 2:4], expected, atol=1e-4)
+    assert np.abs(run_rows(session, Examples(FRAMES, examples.inputs * -1e30), 5)[0]).max() < 100
+
+
 @given(st.data())
 def test_a_damaged_model_is_read_or_refused(tmp_path, data):
     (tmp_path / "m.onnx").write_bytes(data.draw(damaged(small().SerializeToString())))
@@ -243,39 +346,12 @@ def test_a_damaged_model_is_read_or_refused(tmp_path, data):
 def test_fp16_keeps_the_head_in_fp32_and_is_refused_where_it_would_overflow(tmp_path):
     torch.manual_seed(0)
     path = exported(Convolutional(), torch.zeros(1, 3, 12, 16), tmp_path / "m.onnx", **OLD)
-    exact = opened(path).encoder(FACTORS, [[0], [1]], None)
-    half = in_fp16(exact, FRAMES)
+    exact = opened(path).graph([[0], [1]])
+    half = in_fp16(exact, EXAMPLES)
     lint("fp16", half)
     kinds = {tensor.name: tensor.data_type for tensor in half.graph.initializer}
     layers = [kinds[node.input[1]] for node in half.graph.node if node.op_type in ("Conv", "Gemm")]
     assert layers == [TensorProto.FLOAT16] * 2 + [TensorProto.FLOAT] * 2
-    np.testing.assert_allclose(*(run_rows(open_session(m), FRAMES, 5)[0] for m in (exact, half)), atol=2e-3)
+    np.testing.assert_allclose(*(run_rows(open_session(m), EXAMPLES, 5)[0] for m in (exact, half)), atol=2e-3)
     with pytest.raises(EngineError, match="too large"):
-        in_fp16(opened(path, std=(1e-5,)).encoder(FACTORS, [[0], [1]], None), FRAMES)
-
-
-def test_spreads_adapt_only_where_that_helps():
-    """The first factor's noise follows an activation, the second's is constant, and the third has quantiles."""
-    rng = np.random.default_rng(0)
-
-    def rows(n):
-        difficulty, points = rng.normal(size=(n, 1)), 1000 + rng.normal(size=(n, 3))
-        activations = [difficulty * np.ones(20) + 0.1 * rng.normal(size=(n, 20)), rng.normal(size=(n, 4))]
-        truth = points + rng.normal(size=(n, 3)) * np.exp(difficulty * [0.8, 0, 0])
-        return points, truth, activations
-
-    points, truth, activations = rows(800)
-    truth[::7, 0] = np.nan
-    spreads = fit_spreads(points, truth, activations, np.arange(800), [True, True, False])
-    assert spreads.gains[0] < 0.9 and spreads.gains[1:].tolist() == [1, 1]
-    points, truth, activations = rows(4000)
-    editor = Editor(small(), "test")
-    inputs = {"p": points, "s": activations[0], "t": activations[1]}
-    name = spreads.nodes(editor, "p", ["s", "t"])
-    model = editor.finish(dict.fromkeys(inputs, (1, None)), {name: (1, None)})
-    (sides,) = open_session(model).run(None, {key: value.astype("f4") for key, value in inputs.items()})
-    below, above = sides[:, :3], sides[:, 3:]
-    missed = ((truth < points - below) | (truth > points + above)).mean(0)
-    assert missed[:2] == pytest.approx(0.1, abs=0.04)
-    assert (below + above)[:, 0].mean() < 0.95 * 2 * np.quantile(np.abs(truth - points)[:, 0], 1 - missed[0])
-    assert np.ptp(below[:, 1]) == 0 and not sides[:, 2::3].any()
+        in_fp16(opened(path, std=(1e-5,)).graph([[0], [1]]), EXAMPLES)

@@ -7,6 +7,7 @@ import pytest
 from helpers import python
 from onnx import numpy_helper
 
+from semint.export.editing import Examples
 from semint.export.lint import lint
 from semint.export.quantise import quantise
 from semint.runtime import EngineError
@@ -56,6 +57,10 @@ def run(model, frames):
     return ort.InferenceSession(model.SerializeToString()).run(None, {"input": frames})[0]
 
 
+def quantised(model, frames, symmetric):
+    return quantise(model, Examples(frames, np.zeros((len(frames), 0), np.float32)))[symmetric]
+
+
 def quantised_inputs(model, kind):
     """For each node of a kind, which of its first two inputs come from int8."""
     restored = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
@@ -66,7 +71,7 @@ def quantised_inputs(model, kind):
 @pytest.mark.parametrize("front", FRONTS)
 def test_a_users_network_keeps_its_head_in_fp32(front, symmetric):
     exact = pooled(front)
-    model = quantise(exact, FRAMES, symmetric)
+    model = quantised(exact, FRAMES, symmetric)
     onnx.checker.check_model(model)
     lint("int8", model, for_tensorrt=symmetric)
     assert [weight for _, weight in quantised_inputs(model, "Conv")] == [not symmetric, True, False]
@@ -76,7 +81,7 @@ def test_a_users_network_keeps_its_head_in_fp32(front, symmetric):
 
 def test_a_network_without_convolutions_is_refused():
     with pytest.raises(EngineError, match="no convolutional backbone"):
-        quantise(network("output = Flatten(f)"), FRAMES, False)
+        quantised(network("output = Flatten(f)"), FRAMES, False)
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +91,7 @@ def road():
 
 
 def test_no_pair_of_products_can_saturate_on_a_cpu_without_vnni(road):
-    model = quantise(*road, symmetric=False)
+    model = quantised(*road, symmetric=False)
     kernels = [
         numpy_helper.to_array(t) for t in model.graph.initializer if t.data_type == t.INT8 and t.dims[1:]
     ]
@@ -95,7 +100,7 @@ def test_no_pair_of_products_can_saturate_on_a_cpu_without_vnni(road):
 
 
 def test_tensorrt_gets_only_the_shortcut_of_a_residual_add_in_int8(road):
-    model = quantise(*road, symmetric=True)
+    model = quantised(*road, symmetric=True)
     assert quantised_inputs(model, "Add")[:8] == [[False, True]] * 8
     assert not any(first for (first,) in quantised_inputs(model, "Relu"))
     assert quantised_inputs(model, "Conv")[1:20] == [[True, True]] * 19

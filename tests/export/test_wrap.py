@@ -154,7 +154,7 @@ def test_it_deploys_and_freezes_on_the_fake_gpu(wrapped, folder, monkeypatch, tm
 
 
 @pytest.mark.parametrize("outputs", ["0,1,2", "0,2"])
-def test_a_models_own_quantiles_are_scaled(outputs, folder, tmp_path):
+def test_a_models_own_quantiles_are_refitted(outputs, folder, tmp_path):
     model = save_model(tmp_path / "m.onnx", (-0.02, 0, 0.02))
     made = wrap(
         model,
@@ -167,13 +167,58 @@ def test_a_models_own_quantiles_are_scaled(outputs, folder, tmp_path):
         **QUICK,
     )
     missed, widths, _ = served(made.bundle)
-    assert 0.12 < missed.mean() < 0.22 and np.ptp(widths) < 0.01 < 0.5 < widths.mean()
+    assert 0.12 < missed.mean() < 0.22 and widths.mean() > 0.5
+    assert 0.7 < np.ravel(made.bundle.manifest.calibrations[0].lam)[0] < 1.4
 
 
 def test_quantiles_in_the_wrong_order_are_refused(folder, tmp_path):
     model = save_model(tmp_path / "m.onnx", (0, -0.02, 0.02))
     with pytest.raises(SemintError, match="mostly crossed"):
         wrap(model, tmp_path / "b", data=folder, factors=["level"], pixels="0-1", outputs=["0,1,2"], **QUICK)
+
+
+def test_a_box_and_a_second_input_reach_the_intervals(tmp_path):
+    """The model adds `speed` to what it reads from a crop, and knows nothing of the box's height, which matters most."""
+    rng = np.random.default_rng(0)
+    model = onnx.load(save_model(tmp_path / "m.onnx"))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("speed", onnx.TensorProto.FLOAT, [1, 1]))
+    model.graph.node[-1].output[0] = "seen"
+    model.graph.node.append(onnx.helper.make_node("Add", ["seen", "speed"], ["output"]))
+    onnx.save(model, tmp_path / "second.onnx")
+
+    def scene():
+        picture = (rng.uniform(60, 200, 3) + rng.normal(0, 4, (64, 64, 3))).astype(np.uint8)
+        box = [int(rng.integers(2, 12)), int(rng.integers(2, 12)), 30, int(rng.integers(10, 50))]
+        return picture, box, rng.uniform(0, 5), 800 / box[3] * np.exp(rng.normal(0, 0.05))
+
+    lines = ["file,box_left,box_top,box_width,box_height,speed,distance"]
+    for i in range(400):
+        picture, box, speed, distance = scene()
+        Image.fromarray(picture).save(tmp_path / f"{i}.png")
+        lines.append(",".join(map(str, [f"{i}.png", *box, speed, distance])))
+    (tmp_path / "truth.csv").write_text("\n".join(lines))
+    options = {"data": tmp_path, "factors": ["distance"], "pixels": "0-1", "unseen": True}
+    with pytest.raises(SemintError, match="one --input NAME for each"):
+        wrap(tmp_path / "second.onnx", tmp_path / "b", **options)
+    bundle = wrap(
+        tmp_path / "second.onnx", tmp_path / "b", inputs=["speed"], as_recorded=True, **options
+    ).bundle
+    assert bundle.manifest.factors[0].widening == "log" and len(list(bundle.folder.glob("encoder.*"))) == 4
+
+    for precision in ("fp32", "int8"):
+        with load(bundle.folder, precision=precision) as loaded:
+            fresh = [scene() for _ in range(300)]
+            results = [
+                loaded.predict_regions(p, [box], inputs={"speed": speed})[0] for p, box, speed, _ in fresh
+            ]
+            picture, box, *_ = fresh[0]
+            assert not loaded.predict_regions(picture, [box], inputs={"speed": -1e30})[0].in_domain
+            with pytest.raises(SemintError, match="box"):
+                loaded.predict(picture, inputs={"speed": 1})
+        lower, _, upper = np.array([result["distance"] for result in results]).T
+        truth = np.array([distance for *_, distance in fresh])
+        assert ((truth < lower) | (truth > upper)).mean() < 0.15
+        assert np.median(upper / lower) < 1.35  # the labels' noise alone gives 1.18
 
 
 def test_wrong_preprocessing_shows_with_its_remedy(folder, tmp_path, caplog):
