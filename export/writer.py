@@ -137,17 +137,16 @@ def _request(
             raise InputError(
                 f"the run's labelled folder {folder} is gone: say where it is now with --data DIR"
             )
-    ledger = trained.ledger
-    request = Request.of(
-        _manifest(trained), ledger, changes, data=own or data, clip_frames=clip_frames, n=n, seed=seed
+    return Request.of(
+        _manifest(trained),
+        trained.ledger,
+        changes,
+        data=own or data,
+        own_folder=bool(own),
+        clip_frames=clip_frames,
+        n=n,
+        seed=seed,
     )
-    rows = request.split.rows
-    if own and ledger.missing_from(rows) and any(ledger.role_of(row) is None for row in rows):
-        raise InputError(
-            f"pictures in {own[0]} have been changed or replaced since training, so those that it saw cannot be told "
-            "from new ones: restore them, or train again"
-        )
-    return request
 
 
 def write_bundle(

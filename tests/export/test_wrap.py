@@ -178,7 +178,7 @@ def test_quantiles_in_the_wrong_order_are_refused(folder, tmp_path):
 
 
 def test_a_box_and_a_second_input_reach_the_intervals(tmp_path):
-    """The model adds `speed` to what it reads from a crop, and knows nothing of the box's height, which matters most."""
+    """The model adds `speed` to what it reads from a crop, and is blind to the box's height, which matters."""
     rng = np.random.default_rng(0)
     model = onnx.load(save_model(tmp_path / "m.onnx"))
     model.graph.input.append(onnx.helper.make_tensor_value_info("speed", onnx.TensorProto.FLOAT, [1, 1]))
