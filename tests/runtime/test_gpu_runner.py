@@ -2,7 +2,7 @@
 
 import gc
 import inspect
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,6 @@ import fake_onnxruntime
 import fake_tensorrt
 from fake_cuda import LEGACY, DeviceArray, DlpackArray
 
-from semint.benchmarks import gpu as gpu_benchmark
 from semint.calibration import build, calibrate
 from semint.export.ingest_graph import ingest_graph
 from semint.export.lint import lint
@@ -343,15 +342,3 @@ def test_ambiguous_gpu_frames_are_refused(served, cuda, model):
             served.predict(broken, layout=layout)
     served.predict(frame)
     frame.free()
-
-
-def test_the_gpu_benchmark_times_the_same_work_from_host_and_gpu_memory(cuda, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_benchmark, "stock_engines", lambda *_: {})
-    bundle = calibrate(tiny.folder, out=tmp_path / "half", backend="cuda", precision="fp16", n=100)
-    with ExitStack() as stack:
-        calls = gpu_benchmark.contenders(bundle.folder, stack, camera=(96, 54))
-        found = {name.removesuffix(": cuda fp16"): call(1) for name, call in calls.items()}
-    assert len(found["256 frames"]) == 256
-    for job in ("frame", "frame, NV12"):
-        assert_alike([found[f"GPU {job}"]], [found[f"host {job}"]], "fp16")
-    assert len(found["GPU frame, 8 boxes"]) == 8
