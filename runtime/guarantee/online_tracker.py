@@ -12,8 +12,8 @@ from ..bundle.promise import Sides
 from .intervals import LEAST_POSITIVE, MOST_LOGARITHM
 
 # The bound rests on these two alone: a debt of CEILING + CEILING_PER_LAG * lag covers every value.
-CEILING = 400
-CEILING_PER_LAG = 4
+CEILING = 300
+CEILING_PER_LAG = 3
 
 # These set only the cost in width. Late labels and long runs of misses both make the debt a noisier
 # signal, so both slow the response to it.
@@ -21,6 +21,8 @@ _PATIENCE_PER_LAG = 2
 _PATIENCE_PER_RUN = 16
 _CREDIT_PER_RUN = 30
 _LONGEST_RUN = 30
+_JUMP = 90  # so many misses in a row are no noise, and the response to them quickens
+_JUMP_MEMORY = 10
 _MEMORY = 100  # the means of lags, runs and sides are over about so many recent values
 _LEAST_SIDE = 0.1  # each end's share of the widening
 _LEAST_WIDTH = 0.01  # of the factor's range: ties can leave an interval with no width to multiply
@@ -139,5 +141,8 @@ class Tracker:
         tally.misses += 1
         tally.debt += 1 - self.alpha
         tally.run += 1
-        tally.mean_run += (min(tally.run, _LONGEST_RUN) - tally.mean_run) / min(tally.misses, _MEMORY)
+        if tally.run > _JUMP and tally.debt > 0:
+            tally.mean_run += (1 - tally.mean_run) / _JUMP_MEMORY
+        else:
+            tally.mean_run += (min(tally.run, _LONGEST_RUN) - tally.mean_run) / min(tally.misses, _MEMORY)
         tally.share_above += (above - tally.share_above) / _MEMORY

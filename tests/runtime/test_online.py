@@ -47,7 +47,7 @@ def result_of(factor, lower, point, upper, in_domain=True):
 
 def stated_bound(alpha, labels, lag):
     """As docs/online.md has it."""
-    return alpha * labels + 5 * lag + 401
+    return alpha * labels + 4 * lag + 301
 
 
 def stream(online, result, truth_at, frames=FRAMES, delay_at=lambda _: 0):
@@ -165,6 +165,14 @@ def test_a_jump_is_met_with_finite_intervals_and_then_forgotten(calibrator, dela
     assert misses[settled].mean() < 0.125
     assert np.diff(ends[settled]).mean() < 2 * 3 * 1.25
     assert tuple(ends[-1]) == (-1, 1)
+
+
+def test_a_gross_jump_is_met_before_the_bound_forces_it(calibrator):
+    """The truth leaves by ten widths, and every interval misses until one reaches it."""
+    result = result_of(PLAIN, -1, 0, 1)
+    misses, _, ends = stream(calibrator(), result, lambda i, *_: 20 + NOISE[i], 1000, DELAYS["late"])
+    assert misses.argmin() < 301
+    assert np.isfinite(ends).all()
 
 
 def correlated(rng, frames, correlation):
