@@ -5,13 +5,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from ..runtime.errors import CalibrationError
 from .risk.result import Calibration
+from .scoring.replay import Replay
 from .scoring.scores import Score
 
-BEFORE, AFTER = "#b9bcc4", "#266ed6"
+BEFORE = "#b9bcc4"
+AFTER = "#266ed6"
+_STRETCHES = 20  # a recording is smoothed over this part of its length
 
 
 def _percent(share: float, _place: float) -> str:
@@ -29,7 +33,8 @@ def chart(width: float = 5.6, height: float = 3.2) -> tuple[Figure, Axes]:
 def risk_histogram(scores: Sequence[Score], alpha: float, split: bool = True) -> Figure:
     """`scores` are of held-out halves, or of resamples if not `split`."""
     figure, axes = chart()
-    before, after = [found.risk_before for found in scores], [found.risk for found in scores]
+    before = [found.risk_before for found in scores]
+    after = [found.risk for found in scores]
     # Beside an uncalibrated risk many times larger, a small alpha and its risks would share one bin.
     fits = np.mean(before) < 5 * max(alpha, *after)
     bins = np.histogram_bin_edges([*after, alpha, *(before if fits else [0])], 40).tolist()
@@ -46,17 +51,47 @@ def risk_histogram(scores: Sequence[Score], alpha: float, split: bool = True) ->
     return figure
 
 
-def width_bars(scores: Mapping[str, Score]) -> Figure:
+def width_bars(scores: Mapping[str, Score], blind: float | None = None) -> Figure:
+    """`blind` is the width of an interval that ignores the picture, as a share of the range."""
     figure, axes = chart()
     places = np.arange(len(scores))
     axes.bar(
         places - 0.2, [s.width_before for s in scores.values()], 0.4, color=BEFORE, label="before calibration"
     )
     axes.bar(places + 0.2, [s.width for s in scores.values()], 0.4, color=AFTER, label="after")
+    if blind is not None:
+        axes.axhline(blind, color="black", linestyle="--", label="ignoring the picture")
     axes.set_xticks(places, list(scores), rotation=35, ha="right", parse_math=False)
     axes.yaxis.set_major_formatter(_percent)
     axes.set(ylabel="mean width, share of range")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize="small")
+    return figure
+
+
+def replay_curves(replays: Sequence[Replay]) -> Figure:
+    """A row for each replay: the share missed so far, and the recent width, with and without online labels."""
+    figure = Figure((10, 0.7 + 1.9 * len(replays)), dpi=110, layout="constrained")
+    grid = figure.subplots(len(replays), 2, squeeze=False)
+    for (risks, widths), replay in zip(grid, replays, strict=True):
+        count = len(replay.frames)
+        window = max(count // _STRETCHES, 1)
+        for trace, label, colour in ((replay.bundle, "the bundle", BEFORE), (replay.online, "online", AFTER)):
+            so_far = trace.missed.cumsum() / np.arange(1, count + 1)
+            risks.plot(replay.frames[window - 1 :], so_far[window - 1 :], color=colour, label=label)
+            # An infinite width leaves a gap in the line.
+            recent = sliding_window_view(trace.widths, window).mean(1)
+            widths.plot(replay.frames[window - 1 :], recent, color=colour)
+        risks.axhline(replay.alpha, color="black", linestyle="--", label="alpha")
+        risks.yaxis.set_major_formatter(_percent)
+        risks.set_title(
+            ", ".join(filter(None, (replay.recording, replay.factor))), loc="left", parse_math=False
+        )
+        for axes, label in ((risks, "missed so far"), (widths, "recent width")):
+            axes.set(ylabel=label, ylim=(0, 1.05 * axes.get_ylim()[1]), xlim=(0, max(replay.frames[-1], 1)))
+            axes.spines[["top", "right"]].set_visible(False)
+    for axes in grid[-1]:
+        axes.set(xlabel="labelled frames")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

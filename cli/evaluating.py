@@ -1,75 +1,159 @@
 """evaluate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from . import options
-from .printing import print_json, print_table, tell
+from .printing import plain, print_json, print_table, tell
 
 if TYPE_CHECKING:
     from ..calibration import Evaluation, Score
-    from ..runtime import Factor
+
+_MOST_LINES = 20  # of recordings
 
 
-def _share(value: float, alpha: float) -> str:
-    """With two significant digits of the risk level, and one more."""
+def _share(found: "Evaluation", value: float) -> str:
+    """With two significant digits of the smallest risk level, and one more."""
+    alpha = min(map(found.manifest.promise.alpha_of, found.manifest.names))
     return f"{value:.{max(3, 2 - math.floor(math.log10(alpha)))}f}"
 
 
+def _sized(found: "Evaluation", name: str, width: float) -> str:
+    from ..calibration.scoring.verdict import figure
+
+    factor = found.manifest.reported[found.manifest.names.index(name)]
+    return f"{figure(width)} {factor.unit}".rstrip()
+
+
 def _print_scores(
-    heading: str, scores: dict[str, "Score"], alpha: float, factors: Sequence["Factor"] = ()
+    found: "Evaluation",
+    heading: str,
+    scores: Mapping[str, "Score"],
+    unit: str,
+    more: Mapping[str, Sequence[str]],
 ) -> None:
-    """With clips, the risk that counts each once is the promised one, and the frames' stands beside it."""
-    clips, sizes = any(s.frames > s.n for s in scores.values()), {factor.name: factor for factor in factors}
+    """The risk that counts each of `unit` once is the promised one, and the frames' stands beside it.
+
+    `more` holds further columns by their headings.
+    """
+    listed = list(scores.values())
+    columns: dict[str, Sequence[object]] = {
+        heading: list(scores),
+        unit: [each.n for each in listed],
+        "risk before": [_share(found, each.risk_before) for each in listed],
+        "risk": [_share(found, each.risk) for each in listed],
+        "at most": [_share(found, each.upper) for each in listed],
+    }
+    if unit != "rows":
+        columns["frames"] = [each.frames for each in listed]
+        columns["by frame"] = [_share(found, each.frame_risk) for each in listed]
+    columns["width before"] = [f"{each.width_before:.1%}" for each in listed]
+    columns["width"] = [f"{each.width:.1%}" for each in listed]
+    columns |= more
+    print_table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _in_units(found: "Evaluation", scores: Mapping[str, "Score"]) -> dict[str, list[str]]:
+    """A column of widths, unless they are averages over several factors."""
+    factor, *others = found.manifest.reported
+    if others:
+        return {}
+    return {"in units": [_sized(found, factor.name, each.width * factor.range) for each in scores.values()]}
+
+
+def _print_recordings(found: "Evaluation") -> None:
+    scores = found.by_recording()
+    if len(scores) > _MOST_LINES:
+        print(f"The {_MOST_LINES} of {len(scores):,} recordings with the highest risk (--json has all):")
+        scores = dict(sorted(scores.items(), key=lambda item: -item[1].risk)[:_MOST_LINES])
+    if scores:
+        unit = "clips" if any(each.n < each.frames for each in scores.values()) else "rows"
+        flagged = [f"{found.flagged_in[name]:.1%}" for name in scores]
+        _print_scores(found, "recording", scores, unit, _in_units(found, scores) | {"flagged": flagged})
+    if unscored := [name for name, share in found.flagged_in.items() if share == 1]:
+        print(plain(f"These recordings have no row in domain: {', '.join(unscored)}."))
+
+
+def _print_replays(found: "Evaluation") -> None:
+    from ..calibration.scoring.replay import worst
+
+    print(f"\nOnline, with {found.schedule}. Every true value is scored, and flagged rows count too.")
+    if len(found.replays) > _MOST_LINES:
+        print(
+            f"The {_MOST_LINES} of {len(found.replays):,} in which the bundle missed the most (--json has all):"
+        )
+    header = (
+        "recording",
+        "factor",
+        "values",
+        "labels",
+        "bundle missed",
+        "online",
+        "bundle width",
+        "online",
+        "added",
+    )
     rows = [
         (
-            name,
-            s.n,
-            _share(s.risk_before, alpha),
-            _share(s.risk, alpha),
-            _share(s.upper, alpha),
-            *[s.frames, _share(s.frame_risk, alpha)] * clips,
-            f"{s.width_before:.1%}",
-            f"{s.width:.1%}",
-            *([f"{s.width * sizes[name].range:.3g} {sizes[name].unit}".rstrip()] if sizes else []),
+            each.recording or "all rows",
+            each.factor,
+            len(each.frames),
+            each.labels,
+            _share(found, each.bundle.risk),
+            _share(found, each.online.risk),
+            _sized(found, each.factor, each.bundle.width),
+            _sized(found, each.factor, each.online.width),
+            f"{each.added_width:.1%}",
         )
-        for name, s in scores.items()
+        for each in worst(found.replays, _MOST_LINES)
     ]
-    counts = (
-        ["clips", "risk before", "risk", "at most", "frames", "by frame"]
-        if clips
-        else ["rows", "risk before", "risk", "at most"]
-    )
-    print_table((heading, *counts, "width before", "width", *["in units"] * bool(sizes)), rows)
+    print_table(header, rows, left=2)
 
 
 def _print_evaluation(found: "Evaluation") -> None:
-    promise, factors = found.manifest.promise, found.manifest.reported
-    alpha = min(map(promise.alpha_of, found.manifest.names))
-    print(f"{promise}\n")
-    _print_scores(str(found.engine), {"all": found.overall}, alpha)
-    _print_scores("factor", found.by_factor(), alpha, factors)
-    _print_scores("corruption", found.by_corruption(), alpha)
+    widths = found.widths()
+    yardstick = {
+        "in units": [_sized(found, name, own) for name, (own, _) in widths.items()],
+        "ignoring the picture": [_sized(found, name, blind) for name, (_, blind) in widths.items()],
+    }
+    corruptions = found.by_corruption()
+    print(f"{found.manifest.promise}\n")
+    _print_scores(found, str(found.engine), {"all": found.overall}, found.unit, {})
+    _print_scores(found, "factor", found.by_factor(), found.unit, yardstick)
+    _print_scores(found, "corruption", corruptions, found.unit, _in_units(found, corruptions))
+    _print_recordings(found)
     print(
-        "'At most' has 95% confidence. Widths are shares of each factor's range. "
+        "'At most' has 95% confidence. A width in % is of each factor's range. "
         f"{found.flagged:.1%} of rows were out of domain, and are left out."
     )
     if found.seen:
-        print(
-            f"The bundle has seen {found.seen:,} of the folder's rows{', which are left out' * found.held_out}."
-        )
+        ending = ", which are left out." if found.held_out else "."
+        print(f"The bundle has seen {found.seen:,} of the folder's rows{ending}")
+    for remark in found.width_remarks():
+        print(plain(remark))
+    if found.replays:
+        _print_replays(found)
 
 
 def evaluate(
     bundle: options.BundleName,
-    data: options.Data = None,
+    data: options.Folders = None,
     report: Annotated[
         Path | None, Option(metavar="FILE", help="Also write one HTML page with plots and panels.")
     ] = None,
+    online: Annotated[
+        bool, Option("--online", help="Also replay each recording through an OnlineCalibrator.")
+    ] = False,
+    delay: Annotated[
+        int, Option(min=0, metavar="N", help="With --online: labels arrive N labelled frames late.")
+    ] = 0,
+    label_every: Annotated[
+        int, Option(min=1, metavar="N", help="With --online: only one frame in N gives its labels.")
+    ] = 1,
     as_json: options.Json = False,
     n: options.Rows = None,
     seed: options.Seed = 0,
@@ -80,7 +164,7 @@ def evaluate(
     precision: options.Precision = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Held-out risk and width, by factor and by corruption, before and after calibration."""
+    """Held-out risk and width, by factor, corruption and recording. The last line is the verdict."""
     from .. import calibration
 
     write_report = None
@@ -92,10 +176,23 @@ def evaluate(
         backend=backend,
         precision=precision,
         threads=threads,
+        n=n,
         seed=seed,
-        **options.given(n=n, corruptions=corruptions, without=without, clip_frames=clip_frames),
+        corruptions=corruptions or (),
+        without=without or (),
+        clip_frames=clip_frames,
+        online=online,
+        delay=delay,
+        label_every=label_every,
     )
-    print_json(found.to_dict()) if as_json else _print_evaluation(found)
+    if as_json:
+        print_json(found.to_dict())
+    else:
+        _print_evaluation(found)
     if write_report and report:
-        write_report(found, bundle, report, data)
+        write_report(found, report)
         tell(f"Wrote {report}")
+    if as_json:
+        tell(found.verdict)
+    else:
+        print(plain(found.verdict))
