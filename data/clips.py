@@ -38,53 +38,61 @@ def _names(table: Table, column: str) -> list[str]:
     return cells
 
 
+class _Cutter:
+    """Cuts each drive's pictures into runs of one length. A run ends early where the table's split changes."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._latest: dict[
+            str, tuple[Role | None, int, int]
+        ] = {}  # each drive's split, cut and pictures in it
+
+    def next_clip(self, drive: str, role: Role | None) -> str:
+        last_role, number, count = self._latest.get(drive, (role, 0, 0))
+        if count == self._length or role != last_role:
+            number += 1
+            count = 0
+        self._latest[drive] = role, number, count + 1
+        return f"{drive}: cut {number}"
+
+
 def table_clips(
     table: Table, place: str, shown: Sequence[Shown], roles: Sequence[Role | None], clip_frames: int | None
 ) -> list[tuple[str, str]]:
-    """Each row's recording and clip. `place` keeps apart the names that only this table uses.
+    """Each row's recording and clip. `place` keeps this table's clips apart from those of others.
 
-    A clip is a cut of a drive, or a sequence, or else one picture with all its boxes. A cut ends early
-    where the table's split changes.
+    A clip is a cut of a drive, or a sequence, or else one picture with all its boxes.
     """
-    sequences = _names(table, "sequence")
-    recordings = _names(table, "recording")
-    if clip_frames == 1 and any(sequences):
+    names = list(zip(_names(table, "recording"), _names(table, "sequence"), strict=True))
+    if clip_frames == 1 and any(sequence for _, sequence in names):
         log.info("The clips of %s are its sequences, whatever --clip-frames 1 says", table.path)
-    cutting = clip_frames is not None and clip_frames > 1
-    cuts: dict[str, tuple[Role | None, int, int]] = {}  # each drive's latest split, cut and frames in it
-    found: dict[tuple[Path, int | None], tuple[str, str]] = {}
+    length = None if clip_frames == 1 else clip_frames
+    cutter = _Cutter(length or 1)
     firsts: dict[tuple[Path, int | None], int] = {}
+    found: list[tuple[str, str]] = []
     for row, picture in enumerate(shown):
-        key = picture.file, picture.frame
-        first = firsts.setdefault(key, row)
-        if (sequences[first], recordings[first]) != (sequences[row], recordings[row]):
+        recording, sequence = names[row]
+        drive = f"{place}{recording}: {sequence}"
+        first = firsts.setdefault((picture.file, picture.frame), row)
+        if names[first] != names[row]:
             raise table.problem(
                 row, f"{picture.file.name} is in two sequences: give all of its boxes the same one"
             )
         if first < row:
-            continue
-        recording = recordings[row]
-        sequence = sequences[row]
-        if picture.frame is not None and (cutting or not sequence):
-            video = str(picture.file)
-            recording = recording or (f"{place}{sequence}" if sequence else video)
-            length = clip_frames or video_clip_frames(picture.rate)
-            clip = f"{video}: {recording}: {sequence}: {roles[row]}: cut {picture.frame // length}"
-        elif cutting:
-            recording = recording or (f"{place}{sequence}" if sequence else str(table.path.parent))
-            drive = f"{place}{recording}: {sequence}"
-            role, number, count = cuts.get(drive, (roles[row], 0, 0))
-            if count == clip_frames or role != roles[row]:
-                number += 1
-                count = 0
-            cuts[drive] = roles[row], number, count + 1
-            clip = f"{drive}: cut {number}"
+            found.append(found[first])
+        elif picture.frame is not None and (length or not sequence):
+            cut = picture.frame // (length or video_clip_frames(picture.rate))
+            clip = f"{drive}: {picture.file}: {roles[row]}: cut {cut}"
+            found.append((recording or sequence or str(picture.file), clip))
+        elif length:
+            found.append(
+                (recording or sequence or str(table.path.parent), cutter.next_clip(drive, roles[row]))
+            )
         elif sequence:
-            clip = f"{place}{recording}: sequence {sequence}"
+            found.append((recording, drive))
         else:
-            clip = f"{place}picture {row}"
-        found[key] = recording, clip
-    return [found[picture.file, picture.frame] for picture in shown]
+            found.append((recording, f"{place}picture {row}"))
+    return found
 
 
 def _joined(rows: Sequence[Row], clips_of: dict[int, dict[str, None]]) -> list[Row]:

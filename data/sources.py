@@ -56,7 +56,7 @@ def _unlabelled_rows(path: Path, factors: int, clip_frames: int | None, ledger: 
     ]
     for video in videos:
         frames = inspect_video(video, ledger)
-        length = clip_frames or video_clip_frames(frame_rate(frames))
+        length = clip_frames if clip_frames and clip_frames > 1 else video_clip_frames(frame_rate(frames))
         rows += [
             Row(video, frame.picture.identity, unknown, f"{video}: cut {i // length}", frame=i)
             for i, frame in enumerate(frames)

@@ -160,6 +160,13 @@ def _held_out(rows: Sequence[Row], ledger: Ledger) -> tuple[str, ...]:
     )
 
 
+def _labelled_recordings(clips: Sequence[Clip], held_out: Sequence[str]) -> int:
+    """How many of those that are held out calibrate the factor that has fewest."""
+    recordings = by_recording([clip for clip in clips if clip.role is Role.CALIBRATE])
+    labels = [np.any([clip.labels for clip in recordings[name]], 0) for name in held_out]
+    return int(np.sum(labels, 0).min()) if labels else 0
+
+
 def _judged_clips(dataset: Dataset, rows: Sequence[Row], ledger: Ledger, needs: Needs) -> set[str]:
     """Those whose independence is checked. The user's word for it holds for the pictures that it was given for."""
     if dataset.independent and not has_clips(list({(row.file, row.frame): row for row in rows}.values())):
@@ -222,6 +229,6 @@ def split(dataset: Dataset, ledger: Ledger, needs: Needs) -> Split:
         ledger = ledger.with_rows([*rows, *extra] if needs.trains else labelled, needs.learns)
     held_out = _held_out(rows, ledger)
     unit: RiskUnit = "clip" if in_clips else "frame"
-    if len(held_out) >= needs.recordings > 0:
+    if _labelled_recordings(counted, held_out) >= needs.recordings > 0:
         unit = "recording"
     return Split(labelled, [*unlabelled, *extra], ledger, unit, held_out, dataset.inputs)

@@ -51,8 +51,8 @@ def _plain_number(text: str) -> str:
     if not text.isascii():
         text = text.translate(_ASCII)
     if len(text) > 4 and (match := _GROUPED.fullmatch(text)):
-        mark, decimals = match["mark"], match["decimals"]
-        if decimals or mark not in ".," or text.count(mark) > 1:
+        mark = match["mark"]
+        if match["decimals"] or mark not in ".," or text.count(mark) > 1:
             return text.replace(mark, "")
     return text
 
