@@ -22,7 +22,9 @@ def main(bundle: str, backend: str, precision: str, threads: str) -> None:
     imported = time.perf_counter()
     model = load(bundle, backend=backend, precision=precision, threads=int(threads))
     loaded = time.perf_counter()
-    model.predict(np.zeros((*model.bundle.manifest.preprocessing.shape[:2], 3), np.uint8))
+    height, width, _ = model.bundle.manifest.preprocessing.shape
+    inputs = {each.name: each.span[0] for each in model.inputs}
+    model.predict(np.zeros((height, width, 3), np.uint8), region=(0, 0, width, height), inputs=inputs)
     first = time.perf_counter()
     spans = {"import_ms": imported - start, "load_ms": loaded - imported, "first_call_ms": first - loaded}
     print(json.dumps({name: 1000 * span for name, span in spans.items()} | {"peak_mb": _peak_megabytes()}))

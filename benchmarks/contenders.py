@@ -2,72 +2,89 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from ..export.quiet import quiet
-from ..runtime.bundle.graphs import Graph, Role, generator_sizes
+from ..runtime.bundle.graphs import INPUT, SIDE_INPUT, Graph, Role, generator_sizes
 from ..runtime.inputs.preprocess import prepare
 from ..runtime.model import Model
-from .stock import Feed, opencv_feed, stock_engines
-from .stock_gpu import Forward
+from .stock import Feed, stock_engines
+from .stock_gpu import Example, Forward
 from .timing import Call
 from .workload import Workload
 
-Makers = Mapping[str, Callable[[], Call]]
+AVERAGING = "halvings"
+ALIASING = "default resize"
+
+Started = TypeVar("Started")
 
 
-def _started(makers: Makers, skipped: dict[str, str]) -> dict[str, Call]:
-    calls = {}
-    for name, make in makers.items():
+def _started(starts: Mapping[str, Callable[[], Started]], skipped: dict[str, str]) -> dict[str, Started]:
+    started = {}
+    for name, start in starts.items():
         try:
             with quiet():
-                call = make()
-                call(0)
-            calls[name] = call
-        except Exception as error:  # a missing library or compiler raises a type of its own
+                started[name] = start()
+        except Exception as error:  # each library raises types of its own
             skipped[name] = " ".join(str(error).split())[:200]
-    return calls
+    return started
 
 
-def _networks(model: Model, role: Role, batch: int, feeding: Callable[[], Feed]) -> Makers:
-    """Each other way to run one of the bundle's networks, fed by what `feeding` makes."""
-    bundle = model.bundle
+def _eager(model: Model, role: Role, example: Example) -> Forward:
+    from .baselines import in_torch
 
-    def torch_forward(compiled: bool) -> Forward:
-        from .baselines import in_torch
+    return in_torch(model.bundle.manifest, role, model.engine.on_gpu, model.threads, example.get(SIDE_INPUT))
 
-        return in_torch(bundle.manifest, role, model.engine.on_gpu, model.threads, compiled)
 
-    def fed(start: Callable[[], Forward]) -> Call:
-        feed, forward = feeding(), start()
-        return lambda i: forward(feed(i))
+def _networks(model: Model, role: Role, batch: int, skipped: dict[str, str]) -> dict[str, Forward]:
+    """Each other engine for one of the bundle's networks, after one run."""
+    manifest = model.bundle.manifest
+    graph = Graph.of(manifest, role, "onnxruntime", "fp32", batch)
+    example = {INPUT: np.zeros(graph.input_shape, graph.input_type)}
+    if graph.side_count:
+        example[SIDE_INPUT] = np.array([manifest.probe_inputs[0]] * batch, np.float32)
+    starts = stock_engines(model.bundle.read(graph.file), example, model.engine, model.threads)
+    starts["eager PyTorch"] = partial(_eager, model, role, example)
 
-    graph = Graph.of(bundle.manifest, role, "onnxruntime", "fp32", batch)
-    example = np.zeros(graph.input_shape, graph.input_type)
-    starts = stock_engines(bundle.read(graph.file), example, model.engine, model.threads)
-    starts |= {"torch.compile": partial(torch_forward, True), "eager PyTorch": partial(torch_forward, False)}
-    return {name: partial(fed, start) for name, start in starts.items()}
+    def tried(start: Callable[[], Forward]) -> Forward:
+        forward = start()
+        forward(example[INPUT])
+        return forward
+
+    return _started({name: partial(tried, start) for name, start in starts.items()}, skipped)
+
+
+def _fed(forward: Forward, feed: Feed) -> Call:
+    return lambda i: forward(feed(i))
 
 
 def interval_baselines(model: Model, work: Workload, skipped: dict[str, str]) -> dict[str, Call]:
-    """An RGB frame of the encoder's size arrives already packed. Others are resized by OpenCV or PyTorch."""
-    manifest, rules = model.bundle.manifest, model.bundle.manifest.preprocessing
+    """An RGB frame of the encoder's size arrives already packed. OpenCV resizes others, by each of its recipes."""
+    rules = model.bundle.manifest.preprocessing
+    networks = _networks(model, "encoder", work.batch, skipped)
     if work.boxes is None and work.layout == "rgb" and work.size == (rules.width, rules.height):
         packed = [prepare(rules, image)[None] for image in work.images]
-        return _started(_networks(model, "encoder", 1, lambda: lambda i: packed[i % len(packed)]), skipped)
+        return {name: _fed(forward, lambda i: packed[i % len(packed)]) for name, forward in networks.items()}
 
-    def eager() -> Call:
-        from .baselines import all_in_torch
+    def recipe(averaging: bool) -> Feed:
+        from .recipes import opencv_feed
 
-        return all_in_torch(manifest, work, model.engine.on_gpu, model.threads)
+        return opencv_feed(rules, work, model.threads, averaging)
 
-    networks = _networks(model, "encoder", work.batch, partial(opencv_feed, rules, work, model.threads))
-    makers = {f"OpenCV + {name}": make for name, make in networks.items()}
-    return _started(makers | {"eager PyTorch": eager}, skipped)
+    feeds = _started({AVERAGING: partial(recipe, True), ALIASING: partial(recipe, False)}, skipped)
+    return {
+        f"{resize} + {name}": _fed(forward, feed)
+        for resize, feed in feeds.items()
+        for name, forward in networks.items()
+    }
 
 
 def picture_baselines(model: Model, skipped: dict[str, str]) -> dict[str, Call]:
     shape = 4, 1, generator_sizes(model.bundle.manifest).styles
     styles = np.random.default_rng(0).normal(1, 0.3, shape).astype(np.float32)
-    return _started(_networks(model, "generator", 1, lambda: lambda i: styles[i % len(styles)]), skipped)
+    failures: dict[str, str] = {}
+    networks = _networks(model, "generator", 1, failures)
+    skipped |= {f"pictures on {name}": reason for name, reason in failures.items()}
+    return {name: _fed(forward, lambda i: styles[i % len(styles)]) for name, forward in networks.items()}

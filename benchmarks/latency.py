@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..calibration.scoring.observe import observe_model
 from ..calibration.scoring.scores import Score, score
 from ..data.generated import generate
 from ..data.samples import Purpose, Sample
+from ..data.sources import Locations
 from ..runtime.backends.engines import matching
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.graphs import generator_sizes, run_one
@@ -28,12 +30,17 @@ from ..runtime.inputs.preprocess import prepare, prepare_regions
 from ..runtime.loading import load
 from ..runtime.model import Model
 from ..runtime.progress import track
-from .contenders import interval_baselines, picture_baselines
+from .contenders import ALIASING, interval_baselines, picture_baselines
+from .jobs import time_jobs
 from .machine import describe_machine
-from .timing import Call, Timing, interleave
-from .workload import Workload
+from .timing import Call, interleave
+from .workload import Workload, usual_inputs
 
 BATCHES = (1, 16, 64, 256)
+CAMERA_FPS = 30.0
+
+Table = dict[str, dict[str, Any]]
+"""Each line's `Timing`, and whether it is a `baseline`."""
 
 
 def _cold_start(model: Model) -> dict[str, Any]:
@@ -55,15 +62,18 @@ def predicting(model: Model, samples: Sequence[Sample]) -> Call:
     return lambda i: model.predict(images[i % len(images)])
 
 
-def _quality(models: Sequence[Model], data: Location | None, n: int | None) -> list[dict[str, Any]]:
+def _quality(
+    models: Sequence[Model], data: Locations | None, clip_frames: int | None, n: int | None
+) -> list[dict[str, Any]]:
     """Each model's risk and width: on labelled pictures, or else on the same fresh samples, if any can be drawn."""
-    bundle, manifest = models[0].bundle, models[0].bundle.manifest
+    bundle = models[0].bundle
+    manifest = bundle.manifest
     scores: list[Score | None] = [None] * len(models)
     if data is not None:
-        evaluations = [evaluate_model(model, data) for model in models]
+        evaluations = [evaluate_model(model, data, clip_frames=clip_frames) for model in models]
         if not evaluations[0].held_out:
             raise CalibrationError(
-                f"the bundle has seen every row of {data}, so its risk there shows nothing"
+                "the bundle has seen every row of this data, so its risk there shows nothing"
             )
         scores = [evaluation.overall for evaluation in evaluations]
     elif not manifest.labelled:
@@ -72,7 +82,8 @@ def _quality(models: Sequence[Model], data: Location | None, n: int | None) -> l
             track(generate(bundle, n, 0, Purpose.EVALUATION, engine=models[0].engine), "Sampling", n)
         )
         for i, model in enumerate(models):
-            rows, calibrated = observe_model(model, samples), Calibrated(bundle, model.calibration)
+            rows = observe_model(model, samples)
+            calibrated = Calibrated(bundle, model.calibration)
             scores[i] = score(manifest, rows[rows.in_domain(calibrated.detector)], calibrated.widen)
     return [
         {"rows": found.n if found else 0}
@@ -82,26 +93,29 @@ def _quality(models: Sequence[Model], data: Location | None, n: int | None) -> l
 
 
 def _stages(model: Model, work: Workload, stack: ExitStack) -> dict[str, Call]:
-    """The parts of a call on the host. The engine and the intervals are those of one frame."""
+    """The parts of a call on the host, each alone. The resize has one thread, and the rest are for one frame."""
+    manifest = model.bundle.manifest
+    rules = manifest.preprocessing
     runner, calibrated = open_encoder(model.bundle, model.engine, model.threads)
     stack.callback(runner.close)
-    rules, result = model.bundle.manifest.preprocessing, model.predict(work.image(0), layout=work.layout)
-    frame = prepare(rules, work.image(0), layout=work.layout)
-    output = run_one(runner, frame)
+    frame = model.bundle.probes()[0]
+    inputs = np.array(manifest.probe_inputs[0], np.float32) if manifest.inputs else None
+    output = run_one(runner, frame, inputs)
+    result = calibrated.result(output, frame, inputs)
+
+    def preprocess(i: int) -> object:
+        if work.boxes is None:
+            return prepare(rules, work.image(i), layout=work.layout)
+        return list(prepare_regions(rules, work.image(i), work.regions(i), layout=work.layout))
+
     stages: dict[str, Call] = {
-        "preprocess": lambda i: (
-            prepare(rules, work.image(i), layout=work.layout)
-            if work.boxes is None
-            else list(prepare_regions(rules, work.image(i), work.regions(i), layout=work.layout))
-        ),
+        "preprocess": preprocess,
         "engine": lambda i: runner.run(),
-        "intervals": lambda i: calibrated.result(output, frame),
+        "intervals": lambda i: calibrated.result(output, frame, inputs),
         "predict" if work.boxes is None else "predict_regions": work.on(model),
     }
-    generator = model.bundle.manifest.generator
-    if (
-        generator is None or generator.resolution <= 256
-    ):  # a larger panel is its pictures' time and little else
+    # A larger panel is its pictures' time and little else.
+    if manifest.generator is None or manifest.generator.resolution <= 256:
         stages["panel"] = lambda i: model.panel(result)
     return stages
 
@@ -112,7 +126,9 @@ def _throughput(model: Model, seconds: float, p50: float) -> dict[str, float]:
     images = np.resize(
         model.bundle.probes()[..., :3], (max(sizes), *model.bundle.manifest.preprocessing.shape[:2], 3)
     )
-    calls = {str(size): lambda i, size=size: model.predict_batch(images[:size]) for size in sizes}
+    region = (0, 0, images.shape[2], images.shape[1]) if model.needs_box else None
+    predict = partial(model.predict_batch, region=region, inputs=usual_inputs(model))
+    calls = {str(size): lambda i, size=size: predict(images[:size]) for size in sizes}
     timings = interleave(calls, seconds, label="Timing batches")
     return {size: 1000 * int(size) / timing.p50 for size, timing in timings.items()}
 
@@ -147,8 +163,38 @@ def _pictures(models: Sequence[Model], stack: ExitStack) -> dict[str, Call]:
     return calls
 
 
-def _plain(timings: dict[str, Timing]) -> dict[str, dict[str, Any]]:
-    return {name: dict(vars(timing)) for name, timing in timings.items()}
+def _own_calls(models: Sequence[Model], work: Workload, stack: ExitStack) -> dict[str, Call]:
+    """Each engine on frames in host memory, and then a default one that is on a GPU with its frames elsewhere."""
+    calls = {str(model.engine): work.on(model) for model in models}
+    default = models[0]
+    if default.engine.on_gpu:
+        from ..runtime.backends.gpu.cudart import Resources
+        from .gpu_memory import elsewhere
+
+        for place, moved in elsewhere(work, stack.enter_context(closing(Resources()))).items():
+            calls[f"{default.engine}, {place}"] = moved.on(default)
+    return calls
+
+
+def _table(
+    own: dict[str, Call], others: dict[str, Call], seconds: float, fps: float | None, label: str
+) -> Table:
+    timings = interleave(own | others, seconds, fps, label)
+    return {name: vars(timing) | {"baseline": name in others} for name, timing in timings.items()}
+
+
+def leads(table: Table) -> list[dict[str, Any]]:
+    """The first line against the fastest baseline, and if that aliases, then against the fastest that does not."""
+    own = next(iter(table.values()))["p50"]
+    ranked = sorted((line["p50"], name) for name, line in table.items() if line["baseline"])
+    found = []
+    for p50, name in ranked:
+        aliases = name.startswith(ALIASING)
+        if not (found and aliases):
+            found.append({"baseline": name, "aliases": aliases, "ratio": p50 / own})
+        if not aliases:
+            break
+    return found
 
 
 def bench(
@@ -161,48 +207,58 @@ def bench(
     fps: float | None = None,
     n: int | None = None,
     baselines: bool = False,
+    jobs: bool = False,
     frame: tuple[int, int] | None = None,
     layout: Layout = "rgb",
     boxes: int = 0,
-    data: Location | None = None,
+    data: Locations | None = None,
+    clip_frames: int | None = None,
 ) -> dict[str, Any]:
     """Measure every matching engine that loads here, and return plain values, ready for JSON.
 
     Each line gets about `seconds`. Calls take a `frame` (width, height) in `layout`, by default of the
     encoder's size, whole or as so many `boxes`. Risk and width are from the labelled folder `data`, or
     else from `n` fresh samples: by default 1,000, or fewer for a large generator. `baselines` adds stock
-    engines, and OpenCV and PyTorch where they are installed.
+    engines, with OpenCV and PyTorch where they are installed, and without `fps` a second table at 30 fps.
+    `jobs` times the other calls and commands that serve a bundle, each at two sizes.
     """
     if not 0 < seconds < math.inf or (fps is not None and not fps > 0):
         raise InputError("seconds and fps must be above 0")
     with ExitStack() as stack:
         skipped: dict[str, str] = {}
         models = _models(bundle, backend, precision, threads, stack, skipped)
-        default, opened = models[0], models[0].bundle
-        work, draws = Workload.of(opened, frame, layout, boxes), opened.manifest.generator is not None
-        qualities = _quality(models, data, n)
-        encoders = {str(model.engine): work.on(model) for model in models}
-        pictures = _pictures(models, stack) if draws else {}
-        if baselines:
-            encoders |= interval_baselines(default, work, skipped)
-            pictures |= picture_baselines(default, skipped) if draws else {}
-        intervals = _plain(interleave(encoders, seconds, fps, "Timing intervals"))
+        default = models[0]
+        manifest = default.bundle.manifest
+        work = Workload.of(default.bundle, frame, layout, boxes)
+        qualities = _quality(models, data, clip_frames, n)
+        own = _own_calls(models, work, stack)
+        others = interval_baselines(default, work, skipped) if baselines else {}
+        intervals = _table(own, others, seconds, fps, "Timing intervals")
+        paced = _table(own, others, seconds, CAMERA_FPS, "Timing at 30 fps") if others and fps is None else {}
         for model, quality in zip(models, qualities, strict=True):
             intervals[str(model.engine)] |= (
                 quality | _cold_start(model) | {"version": model.engine.describe()}
             )
-        stages = interleave(_stages(default, work, stack), seconds, label="Timing stages")
+        pictures: Table = {}
+        if manifest.generator is not None:
+            painters = picture_baselines(default, skipped) if baselines else {}
+            pictures = _table(_pictures(models, stack), painters, seconds, None, "Timing pictures")
+        stages = _table(_stages(default, work, stack), {}, seconds, None, "Timing stages")
+        box_count = 0 if work.boxes is None else work.batch
         return {
-            "bundle": opened.folder.name,
-            "description": opened.manifest.description,
+            "bundle": default.bundle.folder.name,
+            "description": manifest.description,
             "machine": describe_machine(),
             "threads": default.threads,
             "fps": fps,
-            "frame": {"width": work.size[0], "height": work.size[1], "layout": layout, "boxes": boxes},
+            "frame": {"width": work.size[0], "height": work.size[1], "layout": layout, "boxes": box_count},
             "default": str(default.engine),
             "intervals": intervals,
-            "pictures": _plain(interleave(pictures, seconds, label="Timing pictures")) if draws else {},
-            "stages": _plain(stages),
-            "frames_per_second": _throughput(default, seconds / 2, stages["engine"].p50),
+            "paced": paced,
+            "leads": {"intervals": leads(intervals), "paced": leads(paced) if paced else []},
+            "pictures": pictures,
+            "stages": stages,
+            "frames_per_second": _throughput(default, seconds / 2, stages["engine"]["p50"]),
+            "jobs": time_jobs(default, seconds / 2) if jobs else [],
             "skipped": skipped,
         }

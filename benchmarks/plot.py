@@ -15,9 +15,7 @@ def latency_chart(report: dict[str, Any]) -> Figure:
     ):
         rows = sorted(report[part].items(), key=lambda row: -row[1]["p50"])
         medians, tails = ([timing[key] for _, timing in rows] for key in ("p50", "p99"))
-        colours = [
-            BEFORE if name.startswith(("eager", "torch", "stock", "OpenCV")) else AFTER for name, _ in rows
-        ]
+        colours = [BEFORE if timing["baseline"] else AFTER for _, timing in rows]
         spread = [[0] * len(rows), [tail - median for tail, median in zip(tails, medians, strict=True)]]
         bars = axes.barh([name for name, _ in rows], medians, color=colours, xerr=spread)
         axes.bar_label(bars, [f"{median:.3g}" for median in medians], padding=4)

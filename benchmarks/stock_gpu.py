@@ -1,4 +1,4 @@
-"""An ONNX graph of one input and one output, on TensorRT and ONNX Runtime CUDA as their own samples run it."""
+"""An ONNX graph of one output, on TensorRT and ONNX Runtime CUDA as their own samples run it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..runtime.backends.engines import Engine
+from ..runtime.bundle.graphs import INPUT
 from ..runtime.errors import EngineError
 
+Example = dict[str, NDArray[Any]]
+"""Each of a graph's inputs, by name."""
 Forward = Callable[[NDArray[Any]], NDArray[Any]]
+"""From the first input to the output. Side inputs keep the example's values, and are sent on every call."""
 
 
-def stock_cuda(graph: bytes, example: NDArray[Any]) -> Forward:
+def stock_cuda(graph: bytes, example: Example) -> Forward:
     """A default session on the CUDA provider."""
     Engine("cuda", "fp32").describe()
     import onnxruntime as ort
@@ -20,23 +24,24 @@ def stock_cuda(graph: bytes, example: NDArray[Any]) -> Forward:
     session = ort.InferenceSession(graph, providers=["CUDAExecutionProvider"])
     if session.get_providers()[0] != "CUDAExecutionProvider":
         raise EngineError("onnxruntime-gpu could not start CUDA")
-    name = session.get_inputs()[0].name
-    return lambda rows: np.asarray(session.run(None, {name: rows})[0])
+    return lambda rows: np.asarray(session.run(None, example | {INPUT: rows})[0])
 
 
-def stock_tensorrt(graph: bytes, example: NDArray[Any]) -> Forward:
+def stock_tensorrt(graph: bytes, example: Example) -> Forward:
     """A default build for the example's shape, which allows TF32, enqueued plainly between page-locked buffers."""
     Engine("tensorrt", "fp32").describe()
     from ..runtime.backends.gpu.cudart import Resources, call, download, upload
     from ..runtime.backends.gpu.plans import logger, trt
 
     builder = trt.Builder(logger())
-    network, config = builder.create_network(0), builder.create_builder_config()
+    network = builder.create_network(0)
+    config = builder.create_builder_config()
     if not trt.OnnxParser(network, logger()).parse(graph):
         raise EngineError("TensorRT cannot read the stock export")
-    first, last = network.get_input(0).name, network.get_output(0).name
+    last = network.get_output(0).name
     profile = builder.create_optimization_profile()
-    profile.set_shape(first, *[example.shape] * 3)
+    for name, array in example.items():
+        profile.set_shape(name, array.shape, array.shape, array.shape)
     config.add_optimization_profile(profile)
     plan = builder.build_serialized_network(network, config)
     runtime = trt.Runtime(logger())
@@ -44,24 +49,28 @@ def stock_tensorrt(graph: bytes, example: NDArray[Any]) -> Forward:
     if engine is None:
         raise EngineError("TensorRT cannot build or load the stock export")
     context = engine.create_execution_context()
-    context.set_input_shape(first, example.shape)
 
     resources = Resources()
     stream = resources.stream()
-    source = resources.pinned(example.shape, example.dtype.type)
+    staged = {name: resources.pinned(array.shape, array.dtype.type) for name, array in example.items()}
+    addresses = {name: resources.memory(array.nbytes) for name, array in example.items()}
+    for name, array in example.items():
+        context.set_input_shape(name, array.shape)
+        staged[name][...] = array
     output = resources.pinned(
         tuple(context.get_tensor_shape(last)), trt.nptype(engine.get_tensor_dtype(last))
     )
-    places = resources.memory(source.nbytes), resources.memory(output.nbytes)
-    context.set_tensor_address(first, places[0])
-    context.set_tensor_address(last, places[1])
+    addresses[last] = resources.memory(output.nbytes)
+    for name, address in addresses.items():
+        context.set_tensor_address(name, address)
 
     def forward(rows: NDArray[Any], _alive: object = (runtime, engine, resources)) -> NDArray[Any]:
-        source[...] = rows
-        upload(places[0], source, stream)
+        staged[INPUT][...] = rows
+        for name, array in staged.items():
+            upload(addresses[name], array, stream)
         if not context.execute_async_v3(stream):
             raise EngineError("TensorRT could not run the stock export")
-        download(output, places[1], stream)
+        download(output, addresses[last], stream)
         call("cudaStreamSynchronize", stream)
         return output.copy()
 

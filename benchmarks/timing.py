@@ -44,7 +44,8 @@ class Timing:
 
 
 def _burst(call: Call, first: int, seconds: float, fps: float | None) -> list[float]:
-    times, begun = [], time.perf_counter()
+    times: list[float] = []
+    begun = time.perf_counter()
     while not times or time.perf_counter() - begun < seconds:
         if fps:
             time.sleep(max(begun + (len(times) + 1) / fps - time.perf_counter(), 0))
@@ -57,7 +58,7 @@ def _burst(call: Call, first: int, seconds: float, fps: float | None) -> list[fl
 def interleave(
     contenders: Mapping[str, Call], seconds: float, fps: float | None = None, label: str = "Timing"
 ) -> dict[str, Timing]:
-    """Give each contender about `seconds`, in short turns, so that a change in the machine's speed hits all.
+    """Give each contender about `seconds`, in short bursts, so that a change in the machine's speed hits all.
 
     Calls run back to back, or at a camera's `fps`, which lets caches and clocks go cold between them.
     """

@@ -14,8 +14,14 @@ from ..runtime.model import Model
 from .timing import Call
 
 MAX_BOXES = 1000
-_FRAMES = 12  # 75 MB at 1080p, so that none is still in the cache when its turn comes again
+_CAMERA = (1920, 1080)
+_FRAMES = 12  # 75 MB at 1080p, which is more than most caches hold
 _BOX_SETS = 61
+
+
+def usual_inputs(model: Model) -> dict[str, float] | None:
+    """The middle of each side input that the model's caller gives."""
+    return {each.name: sum(each.span) / 2 for each in model.inputs} or None
 
 
 @dataclass(frozen=True)
@@ -33,20 +39,22 @@ class Workload:
     ) -> "Workload":
         """Frames of noise, since no step's time depends on the picture. By default they have the encoder's size.
 
-        Boxes have the encoder's proportions, and change on every call. At 1080p they are 80 to 560 px high.
+        Boxes have the encoder's proportions, and change on every call. Their frame is 1080p by default, and they
+        are then 80 to 560 px high. A bundle that needs boxes has at least one.
         """
-        if not 0 <= boxes <= MAX_BOXES or (boxes and frame is None):
-            raise InputError(
-                f"boxes need a frame size, such as --frame 1920x1080, and number 1 to {MAX_BOXES}"
-            )
-        rules, rng = bundle.manifest.preprocessing, np.random.default_rng(0)
-        size = frame or (rules.width, rules.height)
+        if not 0 <= boxes <= MAX_BOXES:
+            raise InputError(f"boxes must number 1 to {MAX_BOXES}, not {boxes}")
+        rules = bundle.manifest.preprocessing
+        rng = np.random.default_rng(0)
+        if bundle.manifest.needs_box:
+            boxes = max(boxes, 1)
+        size = frame or (_CAMERA if boxes else (rules.width, rules.height))
         shape = buffer_shape(layout, *size)
         check_size(*size)
         images = [rng.integers(0, 256, shape, np.uint8) for _ in range(_FRAMES)]
         if not boxes:
             return Workload(images, size, layout, None)
-        shares = (np.arange(boxes) + rng.random((_BOX_SETS, boxes))) / boxes
+        shares = rng.permuted(np.arange(boxes) + rng.random((_BOX_SETS, boxes)), axis=1) / boxes
         heights = (80 + 480 * shares) * min(size) / 1080
         extents = np.minimum(heights[..., None] * (rules.width / rules.height, 1), size)
         corners = rng.random(extents.shape) * (size - extents)
@@ -64,6 +72,9 @@ class Workload:
 
     def on(self, model: Model) -> Call:
         """The user's call, from a uint8 array to results."""
+        inputs = usual_inputs(model)
         if (boxes := self.boxes) is None:
-            return lambda i: model.predict(self.image(i), layout=self.layout)
-        return lambda i: model.predict_regions(self.image(i), boxes[i % len(boxes)], layout=self.layout)
+            return lambda i: model.predict(self.image(i), layout=self.layout, inputs=inputs)
+        return lambda i: model.predict_regions(
+            self.image(i), boxes[i % len(boxes)], layout=self.layout, inputs=inputs
+        )

@@ -17,16 +17,25 @@ def _digits(milliseconds: float) -> str:
 
 def _print_timings(title: str, timings: dict[str, dict[str, Any]], compare: bool = True) -> None:
     first = next(iter(timings.values()))["p50"]
-    rows = [
-        [
-            name + " *" * t["unstable"],
-            *(_digits(t[key]) for key in ("p50", "p90", "p99", "max")),
-            t["count"],
-            *[f"{t['p50'] / first:.2f}x"] * compare,
-        ]
-        for name, t in timings.items()
-    ]
-    print_table([f"{title}, ms", "p50", "p90", "p99", "max", "calls", *["time"] * compare], rows)
+    header = [f"{title}, ms", "p50", "p90", "p99", "max", "calls"]
+    rows = []
+    for name, timing in timings.items():
+        row = [f"{name} *" if timing["unstable"] else name]
+        row += [_digits(timing[key]) for key in ("p50", "p90", "p99", "max")]
+        row.append(timing["count"])
+        if compare:
+            row.append(f"{timing['p50'] / first:.2f}x")
+        rows.append(row)
+    print_table([*header, "time"] if compare else header, rows)
+
+
+def _print_leads(default: str, leads: list[dict[str, Any]]) -> None:
+    for rank, lead in enumerate(leads):
+        rival = "the fastest baseline" if rank == 0 else "the fastest that reads every pixel"
+        aliasing = ", which aliases" if lead["aliases"] else ""
+        print(f"{default} is {lead['ratio']:.2f} times as fast as {rival}: {lead['baseline']}{aliasing}.")
+    if leads:
+        print()
 
 
 def _print_bench(report: dict[str, Any]) -> None:
@@ -37,9 +46,15 @@ def _print_bench(report: dict[str, Any]) -> None:
         f"({' '.join(machine['features'])}), {machine['system']}"
     )
     print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()) + "\n")
-    frame, pace = report["frame"], f" at {report['fps']:g} fps" if report["fps"] else ""
-    boxes = f", {frame['boxes']} boxes" if frame["boxes"] else ""
-    _print_timings(f"{frame['width']}x{frame['height']} {frame['layout']}{boxes}{pace}", report["intervals"])
+    frame = report["frame"]
+    title = f"{frame['width']}x{frame['height']} {frame['layout']}"
+    if frame["boxes"]:
+        title += f", {frame['boxes']} boxes" if frame["boxes"] > 1 else ", 1 box"
+    _print_timings(f"{title} at {report['fps']:g} fps" if report["fps"] else title, report["intervals"])
+    _print_leads(report["default"], report["leads"]["intervals"])
+    if report["paced"]:
+        _print_timings(f"{title} at 30 fps", report["paced"])
+        _print_leads(report["default"], report["leads"]["paced"])
     rows = [
         (
             name,
@@ -63,7 +78,13 @@ def _print_bench(report: dict[str, Any]) -> None:
     print_table(
         ("batch", "frames/s"), [(size, f"{rate:.0f}") for size, rate in report["frames_per_second"].items()]
     )
-    if any(t["unstable"] for part in ("intervals", "pictures", "stages") for t in report[part].values()):
+    if report["jobs"]:
+        print_table(
+            ("job", "size", "ms"), [(job["job"], job["size"], _digits(job["ms"])) for job in report["jobs"]]
+        )
+    if any(
+        t["unstable"] for part in ("intervals", "paced", "pictures", "stages") for t in report[part].values()
+    ):
         print("* Unstable: its median moved by over 20% during the run. Stop other work, or fix the clocks.")
     for name, reason in report["skipped"].items():
         print(f"Skipped {name}: {plain(reason)}")
@@ -86,13 +107,18 @@ def bench(
         float | None, Option(help="Exit with status 1 if the default engine's p99 is over this.")
     ] = None,
     baselines: Annotated[
-        bool, Option("--baselines", help="Also time stock engines, and OpenCV and PyTorch if installed.")
+        bool,
+        Option("--baselines", help="Also time OpenCV's quickest resizes with stock engines, and at 30 fps."),
+    ] = False,
+    jobs: Annotated[
+        bool, Option("--jobs", help="Also time files, videos, batches and streams, small and large.")
     ] = False,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a PNG chart. Needs the report extra.")
     ] = None,
     n: Annotated[int | None, Option("-n", "--rows", min=1, help="Samples for risk and width.")] = None,
-    data: options.Data = None,
+    data: options.Folders = None,
+    clip_frames: options.ClipFrames = None,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
     threads: options.Threads = None,
@@ -112,10 +138,12 @@ def bench(
         fps=fps,
         n=n,
         baselines=baselines,
+        jobs=jobs,
         frame=options.frame_size(frame),
         layout=cast(Any, layout),
         boxes=boxes,
-        data=data,
+        data=data or None,
+        clip_frames=clip_frames,
     )
     (print_json if as_json else _print_bench)(report)
     if latency_chart and plot:
@@ -128,7 +156,8 @@ def bench(
 
 def verify(
     bundle: options.BundleName,
-    data: options.Data = None,
+    data: options.Folders = None,
+    clip_frames: options.ClipFrames = None,
     budget_ms: Annotated[float, Option(help="The most that p99 may be.")] = 33.0,
     n: options.Rows = None,
     as_json: options.Json = False,
@@ -144,9 +173,10 @@ def verify(
         backend=backend,
         precision=precision,
         threads=threads,
-        data=data,
+        data=data or None,
+        clip_frames=clip_frames,
+        n=n,
         budget_ms=budget_ms,
-        **options.given(n=n),
     )
     failed = [check.name for check in checks if not check.passed]
     if as_json:

@@ -42,8 +42,9 @@ def _read(image: ImageLike, layout: Layout, least: int | None) -> tuple[Pixels, 
     return image, describe(layout, image.shape), None
 
 
-def _planes(buffer: Pixels, picture: Picture, layout: Layout) -> tuple[list[Samples], tuple[int, ...]]:
+def planes_of(buffer: Pixels, layout: Layout) -> tuple[list[Samples], tuple[int, ...]]:
     """Views of a buffer's planes, and where red, green and blue are in their sum."""
+    picture = describe(layout, buffer.shape)
     if len(picture.planes) == 1 and picture.planes[0].shape[2] > 1:
         bgr = layout.startswith("bgr")
         if buffer.strides[2] == -1:  # `frame[..., ::-1]`, the usual way to turn OpenCV's frames into RGB
@@ -118,7 +119,7 @@ def prepare_regions(
     if transparent is not None:
         masks.append(transparent)
     boxes = [fit_box(rules, picture.height, picture.width, region, picture.step) for region in regions]
-    planes, order = _planes(buffer, picture, layout)
+    planes, order = planes_of(buffer, layout)
     if rules.mask:
         order += (ZERO,)
     return Regions(rules, (picture.height, picture.width), boxes, planes, order, masks)

@@ -106,6 +106,14 @@ class Samples(NamedTuple):
     step: tuple[int, int] = (1, 1)
     colours: Matrix | None = None
 
+    def within(self, box: Box) -> Pixels:
+        """The samples of a box of pixels."""
+        rows, columns = box
+        down, across = self.step
+        return self.values[
+            rows.start // down : rows.stop // down, columns.start // across : columns.stop // across
+        ]
+
 
 def colour_table(colours: Matrix, offset: Matrix | float = 0) -> Matrix:
     """`sample @ colours + offset`, as the kernel reads it. Of a picture's planes, only the first adds its offset."""
@@ -127,11 +135,7 @@ def is_readable(plane: Samples) -> bool:
 
 def _copied(plane: Samples, box: Box) -> Samples:
     """A box of a plane, at the left of a new one that the kernel can read."""
-    rows, columns = box
-    down, across = plane.step
-    part = plane.values[
-        rows.start // down : rows.stop // down, columns.start // across : columns.stop // across
-    ]
+    part = plane.within(box)
     height, width, channels = part.shape
     values = np.zeros((height, max(width, CHUNK + 1), channels), np.uint8)
     values[:, :width] = part

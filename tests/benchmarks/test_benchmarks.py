@@ -1,20 +1,16 @@
 """The harness's bookkeeping. No test asserts a time."""
 
 import json
-from contextlib import closing
 
 import numpy as np
 import pytest
+from side_bundle import side_bundle
 
-from semint.benchmarks import baselines, bench, random_bundle, timing, verify
-from semint.benchmarks.contenders import interval_baselines
+from semint.benchmarks import bench, jobs, random_bundle, timing, verify
 from semint.benchmarks.experiments import Study
-from semint.benchmarks.stock import opencv_feed
 from semint.benchmarks.timing import Timing, interleave
-from semint.benchmarks.workload import Workload
 from semint.calibration import sample
 from semint.runtime import load
-from semint.runtime.bundle.graphs import run_many
 
 
 def test_percentiles_and_instability():
@@ -23,7 +19,7 @@ def test_percentiles_and_instability():
     assert Timing.of([[0.001], [0.0013]]).unstable
 
 
-def test_contenders_take_turns_and_a_camera_is_paced(monkeypatch):
+def test_contenders_alternate_and_a_camera_is_paced(monkeypatch):
     class Clock:
         now = 0.0
 
@@ -57,34 +53,6 @@ def test_bench_reports_every_engine_with_its_risk(tiny, tmp_path):
     assert len(latency_chart(report).axes) == 2
 
 
-@pytest.mark.parametrize(("layout", "boxes"), [("bgr", 0), ("rgb", 5), ("nv12", 0)])
-def test_baselines_do_the_same_work(tiny, monkeypatch, layout, boxes):
-    import torch
-
-    def no_compiler(module):
-        raise RuntimeError("no compiler")
-
-    monkeypatch.setattr(torch, "compile", no_compiler)
-    work, skipped = Workload.of(tiny, (640, 480), layout, boxes), {}
-    ramp = np.add.outer(np.linspace(0, 30, len(work.image(1))), np.linspace(0, 30, 640)) + 90
-    work.image(1)[...] = ramp if layout == "nv12" else ramp[..., None] * (0.5, 1, 1.5)
-    with load(tiny.folder, precision="fp32") as model:
-        calls, results = interval_baselines(model, work, skipped), work.on(model)(1)
-        frames = np.stack([result.frame for result in (results if boxes else [results])])
-        resized = opencv_feed(tiny.manifest.preprocessing, work, model.threads)(1)
-        assert np.abs(resized.astype(int) - frames).max() <= 3
-        with closing(model.engine.open(tiny, "encoder")) as runner:
-            np.testing.assert_allclose(
-                calls["OpenCV + stock ONNX Runtime"](1), run_many(runner, resized), atol=1e-3
-            )
-    assert skipped["OpenCV + torch.compile"] == "no compiler"
-    assert len({call(1).shape for call in calls.values()}) == 1
-    monkeypatch.setattr(
-        baselines, "in_torch", lambda *_: np.asarray
-    )  # the network's input is then the result
-    assert np.abs(baselines.all_in_torch(tiny.manifest, work, False, 1)(1) - frames).max() <= 3
-
-
 def test_the_command_times_frames_and_boxes(cli, tiny):
     options = "--backend", "onnxruntime", "--precision", "fp32", "--seconds", 0.01, "-n", 20
     status, out, _ = cli(
@@ -92,12 +60,45 @@ def test_the_command_times_frames_and_boxes(cli, tiny):
     )
     assert status == 0 and "320x240 nv12, 3 boxes" in out and "predict_regions" in out
     for wrong, cause in (
-        ("--boxes=3", "frame size"),
+        ("--boxes=1001", "1 to 1000"),
         ("--layout=yuv", "unknown layout"),
         ("--frame=99999x99999", "limit"),
     ):
         status, _, error = cli("bench", tiny.folder, *options, wrong)
         assert status and cause in error
+
+
+def test_bench_and_verify_serve_a_bundle_of_boxes_and_side_inputs(cli, tmp_path):
+    bundle = side_bundle(tmp_path / "side", needs_box=True)
+    sample("road", 60, tmp_path / "data", corruptions=["clean"])
+    table = tmp_path / "data" / "truth.csv"
+    header, *rows = table.read_text().splitlines()
+    lines = [f"{header},xmin,ymin,xmax,ymax,speed,tilt", *(f"{row},0,0,128,128,0,0" for row in rows)]
+    table.write_text("\n".join(lines))
+    options = bundle.folder, "--backend", "onnxruntime", "--data", tmp_path / "data", "--json"
+
+    status, out, error = cli("bench", *options, "--seconds", 0.01, "--fps", 1000, "--baselines")
+    assert status == 0, error
+    report = json.loads(out)
+    assert report["frame"] == {"width": 1920, "height": 1080, "layout": "rgb", "boxes": 1}
+    assert report["intervals"]["halvings + stock ONNX Runtime"]["baseline"]
+    assert report["intervals"]["onnxruntime fp32"]["rows"] > 50
+
+    _, out, _ = cli("verify", *options, "--budget-ms", 1e6, "--clip-frames", 2)
+    passed = {check["name"].split()[0]: check["passed"] for check in json.loads(out)["checks"]}
+    assert passed["quantiles'"] and passed["p99"]
+
+
+def test_each_job_is_timed_at_two_sizes(monkeypatch):
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    monkeypatch.setattr(jobs, "_PHOTOS", ((64, 48), (128, 96)))
+    monkeypatch.setattr(jobs, "_VIDEO", (64, 48))
+    monkeypatch.setattr(jobs, "_SCALES", (1, 2))
+    with load("road", backend="onnxruntime") as model:
+        found = jobs.time_jobs(model, 0.001)
+    names = [line["job"] for line in found]
+    assert names[::2] == names[1::2]
+    assert {"predict_regions", "online apply and update", "semint predict, 720p video"} <= set(names)
 
 
 def test_verify_passes_a_sound_bundle_and_fails_each_fault(tiny_copy):
@@ -142,5 +143,5 @@ def test_experiments_train_their_own_encoders_on_one_generator(tmp_path):
 
 @pytest.mark.large
 def test_random_bundle_has_the_papers_sizes(tmp_path):
-    assert random_bundle("clevr", tmp_path / "clevr").manifest.sizes.styles == 204
+    assert random_bundle("clevr", tmp_path / "clevr").manifest.generator.styles == 204
     assert load(tmp_path / "clevr").predict(np.zeros((128, 128, 3), np.uint8)).point.shape == (34,)

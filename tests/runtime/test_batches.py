@@ -37,6 +37,11 @@ def runs(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def two_cpus(monkeypatch):
+    monkeypatch.setattr("semint.runtime.backends.engines.usable_cpus", lambda: 2)
+
+
 FRAME = np.random.default_rng(1).integers(0, 256, (90, 160, 3), np.uint8)
 BOXES = [(7 * i - 10.5, 3 * i - 4, 30 + i, 50.2 - i) for i in range(23)]
 
@@ -69,27 +74,29 @@ def test_bad_boxes_name_their_cause(model, boxes, cause):
         model.predict_regions(FRAME, boxes)
 
 
-def test_a_warm_model_compiles_nothing_and_runs_whole_batches(tiny, runs):
-    with load(tiny.folder, backend="onnxruntime").warm([(160, 90)]) as model:
+@pytest.mark.parametrize(("threads", "expected"), [(1, [16, 4, 1, 1, 1]), (2, [4, 4, 4, 4, 4, 1, 1, 1])])
+def test_a_warm_model_compiles_nothing_and_runs_whole_batches(runs, two_cpus, threads, expected):
+    with load("road", backend="onnxruntime", threads=threads).warm([(160, 90)]) as model:
         runs.clear()
         results = model.predict_regions(FRAME, BOXES)
-        assert runs == [16, 4, 1, 1, 1]
+        assert runs == expected
         model.predict_regions(FRAME, BOXES[:8])
-        assert runs[5:] == [4, 4]
+        assert runs[len(expected) :] == [4, 4]
         model.panel(results[0])
         assert 0 not in runs
 
 
-def with_batch_entry(bundle, **changes):
-    """Give fp32 on ONNX Runtime an entry of its own for batches of 16."""
+def with_batch_entry(bundle, batch=16, threads=1, **changes):
+    """Give fp32 on ONNX Runtime an entry of its own for this batch size."""
     single = Engine("onnxruntime", "fp32").calibration(bundle.manifest)
-    entry = single.model_copy(update={"batch": 16} | {name: f(single) for name, f in changes.items()})
+    entry = single.model_copy(update={"batch": batch} | {name: f(single) for name, f in changes.items()})
     bundle.updated({}, calibrations=(single, entry))
-    return load(bundle.folder, backend="onnxruntime", precision="fp32")
+    return load(bundle.folder, backend="onnxruntime", precision="fp32", threads=threads)
 
 
-def test_a_batch_size_is_served_by_its_own_calibration(tiny_copy):
-    with with_batch_entry(tiny_copy, lam=lambda entry: entry.lam * 2) as model:
+@pytest.mark.parametrize(("size", "threads"), [(16, 1), (4, 2)])
+def test_a_batch_size_is_served_by_its_own_calibration(tiny_copy, two_cpus, size, threads):
+    with with_batch_entry(tiny_copy, size, threads, lam=lambda entry: entry.lam * 2) as model:
         batch, single = model.predict_batch(IMAGES[[0] * 17])[-2:]
     # Each of the two ends may move by the tolerance.
     np.testing.assert_allclose(
@@ -109,6 +116,27 @@ def test_boxes_are_judged_by_the_domain_check_as_single_frames_are(model, scenes
         slack = SCORE_TOLERANCE * (score + detector.limit)
         assert detector.p_value(score + slack) <= result.p_value <= detector.p_value(score - slack)
     assert not result.in_domain
+
+
+def test_fewer_threads_are_used_only_if_they_reproduce_the_probes(two_cpus, monkeypatch):
+    open_graph = Engine.open
+    opened = []
+
+    def open_with_a_fault(engine, bundle, role, threads=None, batch=1):
+        runner = open_graph(engine, bundle, role, threads, batch)
+        opened.append((threads, batch))
+        if threads == 1:
+            run = runner.run
+            runner.run = lambda: run() + 1
+        return runner
+
+    with load("road", backend="onnxruntime", threads=1) as model:
+        expected = [model.predict(image) for image in IMAGES[:17]]
+    monkeypatch.setattr(Engine, "open", open_with_a_fault)
+    monkeypatch.setattr("semint.runtime.lanes._run_time", lambda _: 0.0)
+    with load("road", backend="onnxruntime", threads=2) as model:
+        assert_alike(model.predict_batch(IMAGES[:17]), expected, model.precision)
+    assert opened == [(2, 1), (1, 1), (1, 4), (2, 16)]
 
 
 def test_a_batch_size_that_fails_its_probes_is_passed_over_with_a_warning(tiny_copy, runs):

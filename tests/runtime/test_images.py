@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from helpers import damaged, distance, encoded, ends
+from helpers import damaged, encoded, ends
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
@@ -109,7 +109,8 @@ def test_lossy_forms_give_nearly_the_same_result(model, scenes, way):
     for scene in scenes[:3]:
         result = model.predict(LOSSY[way](Image.fromarray(scene.pixels)))
         assert result.in_domain
-        assert distance(model, result, model.predict(scene.pixels)) < 0.1
+        moved = np.abs(ends(result) - ends(model.predict(scene.pixels)))
+        assert np.all(moved < [0.1 * factor.range for factor in model.factors])
 
 
 def test_grey_forms_agree(scenes):

@@ -1,5 +1,11 @@
 """The compiled resize against plain NumPy, every layout against OpenCV, and the fit of a region."""
 
+import ctypes
+import mmap
+import sys
+from contextlib import closing
+from types import SimpleNamespace
+
 import cv2
 import numpy as np
 import pytest
@@ -9,9 +15,10 @@ from hypothesis import strategies as st
 from semint.runtime import InputError
 from semint.runtime.bundle.manifest import Preprocessing
 from semint.runtime.inputs.frames import fit_box
-from semint.runtime.inputs.layouts import LAYOUTS
+from semint.runtime.inputs.layouts import LAYOUTS, buffer_shape
 from semint.runtime.inputs.preprocess import prepare, prepare_regions
-from semint.runtime.inputs.resize import resize, taps, weights
+from semint.runtime.inputs.resize import Samples, resample, resize, taps, weights
+from semint.runtime.worker import Worker
 
 SQUARE = Preprocessing(width=32, height=32, mask=True)
 WIDE = Preprocessing(width=48, height=24, mask=False)
@@ -57,6 +64,37 @@ def test_resize_is_its_definition_to_the_bit(height, width, channels, size, view
 @pytest.mark.parametrize("rows", [257, 258, 3000])
 def test_a_tall_white_block_does_not_overflow(rows):
     assert np.all(resize(np.full((rows, 40, 3), 255, np.uint8), (1, 3)) == 255)
+
+
+@pytest.mark.parametrize("size", [(128, 128), (61, 99), (5, 3)])
+@pytest.mark.parametrize("layout", ["bgr", "nv12"])
+def test_two_threads_make_the_frames_that_one_does(layout, size):
+    rules = Preprocessing(width=size[1], height=size[0], mask=False, fit="stretch")
+    image = noise(*buffer_shape(layout, 1400, 900))
+    regions = prepare_regions(rules, image, [None, (1390, 890, 10, 10), (300, 10, 700, 801)], layout=layout)
+    alone = regions.frames(0, 3)
+    # Whichever thread starts first, and however far it gets before the other starts.
+    helper_first = SimpleNamespace(both=lambda here, there: (there(), here()))
+    with closing(Worker()) as worker:
+        for sharing in (helper_first, *[worker] * 20):
+            np.testing.assert_array_equal(regions.frames(0, 3, sharing), alone)
+            np.testing.assert_array_equal(prepare(rules, image, layout=layout, worker=sharing), alone[0])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
+@given(sides, sides, st.integers(1, 4), st.tuples(st.integers(1, 70), st.integers(1, 70)), st.booleans())
+def test_the_kernel_reads_nothing_outside_its_picture(height, width, channels, size, at_end):
+    """A read of the page before or after the picture would end the process."""
+    count = height * width * channels
+    memory = np.frombuffer(mmap.mmap(-1, (count // mmap.PAGESIZE + 3) * mmap.PAGESIZE), np.uint8)
+    for page in (memory, memory[-mmap.PAGESIZE :]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0) == 0
+    inside = memory[mmap.PAGESIZE : -mmap.PAGESIZE]
+    pixels = (inside[-count:] if at_end else inside[:count]).reshape(height, width, channels)
+    pixels[...] = 7
+    corner = slice(height - 1, height), slice(width - 1, width)
+    whole = slice(0, height), slice(0, width)
+    assert np.all(resample([Samples(pixels)], [corner, whole], size, tuple(range(channels))) == 7)
 
 
 def test_the_definition_is_area_averaging_and_then_bilinear():
