@@ -39,7 +39,7 @@ def _problems(model: onnx.ModelProto, for_tensorrt: bool) -> Iterator[str]:
         for value in (*graph.input, *graph.value_info, *graph.output)
     }
     types |= {name: tensor.data_type for name, tensor in weights.items()}
-    if TensorProto.DOUBLE in types.values():
+    if for_tensorrt and TensorProto.DOUBLE in types.values():
         yield "a float64 tensor"
     inputs = {value.name for value in graph.input}
     outputs = {value.name for value in graph.output}

@@ -37,6 +37,10 @@ class Camera:
     def picture(self) -> Picture:
         return describe(self.layout, self.shape)
 
+    def needs_resize(self, rules: Preprocessing) -> bool:
+        """Whether the encoder cannot take its frames as they are."""
+        return self != Camera(rules.width, rules.height)
+
 
 def first_row(plane: Plane) -> int:
     """Where a plane starts among its `plane_rows`."""
@@ -159,7 +163,7 @@ def whole_frames(resizer: Resizer, image: str, camera: Camera) -> str:
     """The encoder's frames for the camera's."""
     rules = resizer.rules
     picture = camera.picture
-    if camera.layout == "rgb" and camera.shape[:2] == rules.shape[:2]:
+    if not camera.needs_resize(rules):
         x = resizer.editor.add("Cast", image, to=TensorProto.FLOAT)
         return resizer.editor.add("Pad", x, [0, 0, 0, 0, 0, 0, 0, 1]) if rules.mask else x
     box = fit_box(rules, camera.height, camera.width, step=picture.step)

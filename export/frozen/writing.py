@@ -100,7 +100,13 @@ def _camera(manifest: Manifest, frame: tuple[int, int] | None, layout: Layout, b
     return Camera(width, height, layout, boxes)
 
 
-def _target(engine: Engine, portable: bool) -> Target:
+def _target(engine: Engine, portable: bool, resizes: bool) -> Target:
+    if engine.precision == "bf16" and resizes:
+        raise InputError(
+            "OpenVINO would resize in bf16 too, and give other pixels: use --precision int8 or fp32"
+        )
+    if portable and engine.precision == "int8" and not engine.on_gpu:
+        raise InputError("TensorRT cannot build a CPU's int8: use --precision fp32, or --backend tensorrt")
     if portable or engine.on_gpu:
         return "portable"
     return "openvino" if engine.backend == "openvino" else "onnxruntime"
@@ -165,9 +171,11 @@ def freeze(
             f"the tolerance must be {TOLERANCE} to {_MOST_TOLERANCE}, as a share of an interval's width"
         )
     with load(bundle, backend=backend, precision=precision, threads=threads) as model:
-        camera = _camera(model.bundle.manifest, frame, layout, boxes)
+        manifest = model.bundle.manifest
+        camera = _camera(manifest, frame, layout, boxes)
         tolerance = tolerance or (_GPU_TOLERANCE if model.engine.on_gpu else TOLERANCE)
-        frozen, probes = _checked_graph(model, camera, _target(model.engine, portable), tolerance)
+        target = _target(model.engine, portable, resizes=camera.needs_resize(manifest.preprocessing))
+        frozen, probes = _checked_graph(model, camera, target, tolerance)
         _describe(frozen, model, camera, probes.encode(), tolerance)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_file(beside, probes.encode())

@@ -165,12 +165,13 @@ def test_whole_frames_take_side_inputs(reads_boxes, scenes, tmp_path):
     assert {p.key: p.value for p in onnx.load(frozen.model).metadata_props}["semint.inputs"] == "speed\ttilt"
 
 
-def test_a_bundle_of_boxes_is_frozen_only_with_them(sided, cli, tmp_path):
+def test_options_that_cannot_work_are_refused(sided, cli, tmp_path):
     for bundle, options, cause in (
         (sided.bundle.folder, ["--frame", "640x360"], "--boxes"),
         (sided.bundle.folder, [], "--boxes"),
         ("road", ["--boxes"], "--frame"),
         ("road", ["--frame", "641x360", "--layout", "nv12"], "even"),
+        ("road", ["--portable", "--precision", "int8"], "--backend tensorrt"),
         ("road", ["--layout", "bayer"], "unknown layout"),
     ):
         status, _, err = cli("freeze", bundle, "--out", tmp_path / "m.onnx", *options)
