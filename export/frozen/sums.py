@@ -60,33 +60,36 @@ def _cropped(editor: Editor, target: Target, x: str, blocks: Blocks, columns: in
     return editor.add("Gather", editor.add("Reshape", x, [0, -1, piece]), places.astype(np.int32), axis=1)
 
 
+def _quantised(editor: Editor, x: str) -> str:
+    """Bytes as an int8 layer's input. Engines drop these nodes, but OpenVINO multiplies bytes only after them."""
+    for kind in ("DequantizeLinear", "QuantizeLinear", "DequantizeLinear"):
+        x = editor.add(kind, x, 1.0, np.uint8(0))
+    return x
+
+
+def _weights(editor: Editor, values: NDArray[np.int8]) -> str:
+    return editor.add("DequantizeLinear", values, 1.0, np.int8(0))
+
+
 def _by_product(editor: Editor, x: str, blocks: Blocks, columns: int) -> str:
-    """ONNX Runtime multiplies bytes as they are."""
     if blocks.across == 1:
         x = editor.add("Reshape", x, [-1, blocks.down, columns * blocks.channels])
         x = editor.add("MatMulInteger", np.ones((1, blocks.down), np.uint8), x)
-    else:
-        adding = blocks.adding()
-        x = editor.add("Reshape", x, [-1, blocks.down, columns // blocks.group, len(adding)])
-        x = editor.add("Transpose", x, perm=[0, 2, 1, 3])  # each group's rows, end to end
-        x = editor.add("Reshape", x, [-1, blocks.down * len(adding)])
-        x = editor.add("MatMulInteger", x, np.tile(adding, (blocks.down, 1)))
-    return editor.add("Cast", x, to=TensorProto.FLOAT)
+        return editor.add("Cast", x, to=TensorProto.FLOAT)
+    adding = blocks.adding()
+    x = editor.add("Reshape", x, [-1, blocks.down, columns // blocks.group, len(adding)])
+    x = editor.add("Transpose", x, perm=[0, 2, 1, 3])  # each group's rows, end to end
+    x = editor.add("Reshape", x, [-1, blocks.down * len(adding)])
+    return editor.add("MatMul", _quantised(editor, x), _weights(editor, np.tile(adding, (blocks.down, 1))))
 
 
 def _by_convolution(editor: Editor, x: str, blocks: Blocks, columns: int) -> str:
-    """A group's bytes are one pixel's channels. OpenVINO drops all but the convolution, which it runs on bytes."""
+    """A group's bytes are one pixel's channels. OpenVINO works channels last, so neither transpose is run."""
     adding = blocks.adding()
     x = editor.add("Reshape", x, [-1, blocks.rows * blocks.down, columns // blocks.group, len(adding)])
-    x = editor.add("Cast", x, to=TensorProto.FLOAT)
-    x = editor.add("QuantizeLinear", x, 1.0, np.uint8(0))
-    x = editor.add("DequantizeLinear", x, 1.0, np.uint8(0))
-    x = editor.add("Transpose", x, perm=[0, 3, 1, 2])
-    kernel = editor.add(
-        "DequantizeLinear", np.tile(adding.T[..., None, None], (blocks.down, 1)), 1.0, np.int8(0)
-    )
-    x = editor.add("Conv", x, kernel, strides=[blocks.down, 1])
-    return editor.add("Transpose", x, perm=[0, 2, 3, 1])
+    x = editor.add("Transpose", _quantised(editor, x), perm=[0, 3, 1, 2])
+    kernel = _weights(editor, np.tile(adding.T[..., None, None], (blocks.down, 1)))
+    return editor.add("Transpose", editor.add("Conv", x, kernel, strides=[blocks.down, 1]), perm=[0, 2, 3, 1])
 
 
 def _in_floats(editor: Editor, x: str, blocks: Blocks, columns: int) -> str:
