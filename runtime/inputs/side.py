@@ -101,7 +101,7 @@ class SideInputs:
         given = self.check(given, whole_frame=bool(regions) and regions[0] is None)
         if not self.count:
             return None
-        columns = [_column(name, given[name], len(regions)) for name in self.names]
+        columns: list[Sequence[float]] = [_column(name, given[name], len(regions)) for name in self.names]
         if self._reads_boxes:
             columns[:0] = zip(*(box_shares(region, *size) for region in regions), strict=True)
         return np.array(columns, np.float32).T
@@ -126,9 +126,9 @@ class SideInputs:
         for name in self.names:
             values: Any = given[name]
             if _is_series(values):
+                series[name] = iter(values)
                 if isinstance(values, Sized) and isinstance(items, Sized) and len(values) != len(items):
                     raise _miscounted(name, len(values), len(items), "frames")
-                series[name] = iter(values)
         count = 0
         for item in items:
             own = {name: given[name] for name in self.names}

@@ -43,7 +43,7 @@ def _display_matrix(frame: "av.VideoFrame") -> tuple[float, float, float, float]
 
     try:
         # In PyAV 17, `frame.side_data` makes a cycle that holds the pixels until the next full collection.
-        stored = SideDataContainer(frame).get("DISPLAYMATRIX")
+        stored = SideDataContainer(frame).get("DISPLAYMATRIX")  # pyright: ignore[reportCallIssue]
     except ValueError:  # PyAV 17 lists nothing beside a type that it does not know, such as a JPEG's EXIF
         angle = math.radians(frame.rotation)
         return (math.cos(angle), -math.sin(angle), math.sin(angle), math.cos(angle)) if angle else None
