@@ -25,6 +25,7 @@ from ..runtime.drawing.painter import Painter
 from ..runtime.encoders import open_encoder
 from ..runtime.errors import CalibrationError, EngineError, InputError
 from ..runtime.guarantee.calibrated import Calibrated
+from ..runtime.inputs.device_frames import Prepared
 from ..runtime.inputs.layouts import Layout
 from ..runtime.inputs.preprocess import prepare, prepare_regions
 from ..runtime.loading import load
@@ -92,14 +93,20 @@ def _quality(
     ]
 
 
+def _probe(model: Model) -> Prepared:
+    manifest = model.bundle.manifest
+    return model.bundle.probes()[0], np.array(
+        manifest.probe_inputs[0], np.float32
+    ) if manifest.inputs else None
+
+
 def _stages(model: Model, work: Workload, stack: ExitStack) -> dict[str, Call]:
     """The parts of a call on the host, each alone. The resize has one thread, and the rest are for one frame."""
     manifest = model.bundle.manifest
     rules = manifest.preprocessing
     runner, calibrated = open_encoder(model.bundle, model.engine, model.threads)
     stack.callback(runner.close)
-    frame = model.bundle.probes()[0]
-    inputs = np.array(manifest.probe_inputs[0], np.float32) if manifest.inputs else None
+    frame, inputs = _probe(model)
     output = run_one(runner, frame, inputs)
     result = calibrated.result(output, frame, inputs)
 
@@ -158,7 +165,7 @@ def _pictures(models: Sequence[Model], stack: ExitStack) -> dict[str, Call]:
     for model in models:
         if str(model.picture_engine) not in calls:
             painter = stack.enter_context(closing(Painter(model.bundle, model.engine, model.threads)))
-            styles = painter.styles(model.predict(model.bundle.probes()[0]))
+            styles = painter.styles(model.predict_prepared(*_probe(model)))
             calls[str(model.picture_engine)] = lambda i, painter=painter, styles=styles: painter.draw(styles)
     return calls
 

@@ -27,14 +27,17 @@ def default_resize(crop: Pixels, out: Pixels) -> None:
 def halvings(crop: Pixels, out: Pixels) -> None:
     """Averages every pixel, in a fraction of `INTER_AREA`'s time."""
     while True:
-        height, width = crop.shape[:2]
+        height, width, channels = crop.shape
         down = 2 if height >= 2 * out.shape[0] else 1
         across = 2 if width >= 2 * out.shape[1] else 1
         if down == across == 1:
             return default_resize(crop, out)
-        # OpenCV has a quicker path for exact halves.
-        even = crop[: height - height % down, : width - width % across]
-        crop = np.asarray(cv2.resize(even, (width // across, height // down)))
+        # OpenCV has a quicker path for exact halves, but not for two channels, which go two pixels at a time.
+        pixels = 2 if channels == 2 and width >= 4 else 1
+        rows = height // down
+        columns = width // (across * pixels)
+        even = crop[: rows * down, : columns * across * pixels].reshape(rows * down, -1, channels * pixels)
+        crop = np.asarray(cv2.resize(even, (columns, rows))).reshape(rows, -1, channels)
 
 
 def _from_rgb(rules: Preprocessing, work: Workload, resize: Resize) -> Callable[[int, Box, Pixels], object]:

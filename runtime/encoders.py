@@ -22,7 +22,7 @@ from .inputs.images import ImageLike
 from .inputs.layouts import Layout
 from .inputs.preprocess import Regions
 from .inputs.side import Rows
-from .lanes import LANE_BATCH, Frames, is_brief, keeps_up, run_batch, run_side_by_side
+from .lanes import LANE_BATCH, Frames, is_brief, may_be_brief, run_batch, run_side_by_side
 from .lock import EngineLock
 from .result import Result
 from .worker import Worker
@@ -53,18 +53,17 @@ def open_encoder(bundle: Bundle, engine: Engine, threads: int | None, batch: int
     if entry is None:
         raise CalibrationError(f"the bundle has no calibration for {engine}: run {remedy}")
     calibrated = Calibrated(bundle, entry)
+    if batch == 1 and not engine.on_gpu and thread_count(threads) > 1 and may_be_brief(bundle, engine):
+        runner = engine.open(bundle, "encoder", 1)
+        if is_brief(runner) and calibrated.reproduced_by(runner):
+            return Encoder(runner, calibrated)
+        runner.close()
     runner = engine.open(bundle, "encoder", threads, batch)
     if not calibrated.reproduced_by(runner):
         runner.close()
         raise CalibrationError(
             f"{engine} gives other outputs here than when it was calibrated ({entry.version}): run {remedy}"
         )
-    if batch == 1 and not engine.on_gpu and thread_count(threads) > 1 and is_brief(runner):
-        unthreaded = engine.open(bundle, "encoder", 1)
-        if keeps_up(unthreaded, runner) and calibrated.reproduced_by(unthreaded):
-            runner.close()
-            return Encoder(unthreaded, calibrated)
-        unthreaded.close()
     return Encoder(runner, calibrated)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .backends.engines import Engine
+from .bundle.folder import Bundle
 from .bundle.graphs import Runner
 from .inputs.frames import Pixels
 from .inputs.side import Rows
@@ -22,30 +24,26 @@ Frames = Callable[[int, int, Worker | None], Sequence[Pixels] | Pixels]
 LANE_BATCH = 4
 """The batch size of each of the two runners."""
 
-_BRIEF = 0.0004  # s
-_TRIALS = 15
+_BRIEF = 0.00025
+"""Seconds on one thread. Two threads were no quicker than one up to 0.33 ms, and slower after a camera's pause."""
+_TRIALS = 10
+_SMALL = 3e10
+"""A graph's bytes times its frame's pixels, which a convolutional network's work follows. `road` in int8 has 2e10."""
 
 
-def _run_time(runner: Runner) -> float:
-    """The median of a few runs, or one run that is far from brief."""
-    times: list[float] = []
-    for _ in range(_TRIALS):
-        start = time.perf_counter()
-        runner.run()
-        times.append(time.perf_counter() - start)
-        if min(times) > 10 * _BRIEF:
-            break
-    return float(np.median(times))
+def may_be_brief(bundle: Bundle, engine: Engine) -> bool:
+    """Whether one thread is worth trying, which costs a second compilation if it proves slow."""
+    rules = bundle.manifest.preprocessing
+    return len(bundle.read(engine.file("encoder"))) * rules.height * rules.width <= _SMALL
 
 
 def is_brief(runner: Runner) -> bool:
-    """Whether one thread is worth trying."""
-    return _run_time(runner) <= _BRIEF
-
-
-def keeps_up(unthreaded: Runner, threaded: Runner) -> bool:
-    """A near tie goes to the runner that has no threads to wake after a camera's pause."""
-    return _run_time(unthreaded) <= 1.1 * _run_time(threaded)
+    for _ in range(_TRIALS):
+        start = time.perf_counter()
+        runner.run()
+        if time.perf_counter() - start <= _BRIEF:
+            return True
+    return False
 
 
 def run_batch(runner: Runner, frames: Sequence[Pixels] | Pixels, inputs: Rows | None) -> NDArray[Any]:

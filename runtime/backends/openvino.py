@@ -2,7 +2,7 @@
 
 import os
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import openvino as ov
@@ -40,7 +40,8 @@ def describe(precision: Precision) -> str:
 
 class RequestRunner:
     def __init__(self, request: ov.InferRequest, graph: Graph) -> None:
-        self._request = request
+        # The call that `request.infer` makes, less its sorting of inputs and outputs: a tenth of a small network's time.
+        self._infer = cast(Any, super(ov.InferRequest, request)).infer
         self.input: NDArray[Any] = request.get_tensor(INPUT).data
         self.side_inputs: NDArray[np.float32] = (
             request.get_tensor(SIDE_INPUT).data
@@ -50,11 +51,11 @@ class RequestRunner:
         self._output = request.get_output_tensor().data
 
     def run(self) -> NDArray[Any]:
-        self._request.infer(share_outputs=True)
+        self._infer({}, share_outputs=True, decode_strings=False)
         return self._output
 
     def close(self) -> None:
-        del self._output, self.input, self.side_inputs, self._request
+        del self._output, self.input, self.side_inputs, self._infer
 
 
 def open_runner(bundle: Bundle, graph: Graph, threads: int) -> RequestRunner:

@@ -107,7 +107,8 @@ class Value:
         pointer = BYTE.as_pointer()
         signature = ir.FunctionType(ir.VoidType(), [pointer, WORD, WORD, WORD])
         hint = self.code.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
-        self.code.call(hint, [self.code.inttoptr(self.raw, pointer), WORD(0), WORD(2), WORD(1)])
+        read, keep_nearest, data = map(WORD, (0, 3, 1))
+        self.code.call(hint, [self.code.inttoptr(self.raw, pointer), read, keep_nearest, data])
 
     @contextmanager
     def then(self) -> Generator[None]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from .jit import BYTE, FLOAT, INDEX, SHORT, WORD, Value, vector
 from .jobs import (
+    CACHE_LINE,
     CHUNK,
     FIELD_BYTES,
     OFFSET_ROW,
@@ -31,6 +32,8 @@ _SPAN = 2 * ROWS
 """The most blocks that four rows read, since neighbouring rows are under two blocks apart."""
 _SHORT_ROWS = 257
 """The most rows whose sum fits in 16 bits, in which adding is twice as fast."""
+_LEAD = 512
+"""How many bytes ahead each row is prefetched, running on into the next strip's rows."""
 _SHARE = 6
 """A thread claims about a sixth of the strips that are free."""
 _LEFT = 2
@@ -70,7 +73,9 @@ def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value
     blocks = _index(axis.after, ys[-1]) - first + 1
     block_pitch = axis.block * crop.pitch
     source = crop.start + axis.start * crop.pitch + first * block_pitch
-    ahead = (blocks - 1) * block_pitch * direction  # to the rows that the next strip will read
+    next_strip = (blocks - 1) * block_pitch * direction
+    cached_length = (crop.length + (2 * CACHE_LINE - 1)) & -CACHE_LINE
+    lead = cached_length.at_most(_LEAD)
     sides = (axis.before, axis.before_shares), (axis.after, axis.after_shares)
     taps = [
         [
@@ -80,7 +85,7 @@ def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value
         for y in ys
     ]
 
-    def sum_blocks(start: Value, out: Value, kind: Any, lanes: int) -> None:
+    def sum_blocks(start: Value, ahead: Value, out: Value, kind: Any, lanes: int) -> None:
         def row(address: Value) -> Value:
             (address + ahead).prefetch()
             return address.load(vector(BYTE, lanes)).cast("zext", vector(kind, lanes))
@@ -91,10 +96,11 @@ def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value
 
     with crop.length.times(CHUNK) as chunk:
         at = chunk.at_most(crop.length - CHUNK)  # the last chunk overlaps the one before
+        ahead = lead.unless((at + lead).compare(">=", cached_length), next_strip + lead - cached_length)
         with axis.block.compare("<=", _SHORT_ROWS).then():
-            sum_blocks(source + at, sums, SHORT, CHUNK)
+            sum_blocks(source + at, ahead, sums, SHORT, CHUNK)
         with axis.block.compare(">", _SHORT_ROWS).then(), at.constant(CHUNK).times(_LANES) as part:
-            sum_blocks(source + at + part, sums + part * 4, WORD, _LANES)
+            sum_blocks(source + at + part, ahead, sums + part * 4, WORD, _LANES)
         with at.constant(CHUNK).times(_LANES) as part:
             rows = []
             for row_taps in taps:
