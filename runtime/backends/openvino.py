@@ -40,7 +40,7 @@ def describe(precision: Precision) -> str:
 
 class RequestRunner:
     def __init__(self, request: ov.InferRequest, graph: Graph) -> None:
-        # The call that `request.infer` makes, less its sorting of inputs and outputs: a tenth of a small network's time.
+        # The call that `request.infer` makes, without the wrapping that adds a tenth to a small network's time.
         self._infer = cast(Any, super(ov.InferRequest, request)).infer
         self.input: NDArray[Any] = request.get_tensor(INPUT).data
         self.side_inputs: NDArray[np.float32] = (

@@ -30,6 +30,8 @@ _LANES = 16
 _FLOATS = vector(FLOAT, _LANES)
 _SPAN = 2 * ROWS
 """The most blocks that four rows read, since neighbouring rows are under two blocks apart."""
+_SUMS_BYTES = 4 * CHUNK
+"""One block's sums for a chunk, as floats."""
 _SHORT_ROWS = 257
 """The most rows whose sum fits in 16 bits, in which adding is twice as fast."""
 _LEAD = 512
@@ -74,12 +76,13 @@ def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value
     block_pitch = axis.block * crop.pitch
     source = crop.start + axis.start * crop.pitch + first * block_pitch
     next_strip = (blocks - 1) * block_pitch * direction
+    # A row that starts within a cache line runs into one more.
     cached_length = (crop.length + (2 * CACHE_LINE - 1)) & -CACHE_LINE
     lead = cached_length.at_most(_LEAD)
     sides = (axis.before, axis.before_shares), (axis.after, axis.after_shares)
     taps = [
         [
-            (sums + (_index(block, y) - first) * (4 * CHUNK), _spread(shares, y, _LANES))
+            (sums + (_index(block, y) - first) * _SUMS_BYTES, _spread(shares, y, _LANES))
             for block, shares in sides
         ]
         for y in ys
@@ -92,7 +95,7 @@ def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value
 
         with blocks.times() as block:
             (total,) = axis.block.sums(vector(kind, lanes), [start + block * block_pitch], crop.pitch, row)
-            (out + block * (4 * CHUNK)).store(total.cast("uitofp", vector(FLOAT, lanes)))
+            (out + block * _SUMS_BYTES).store(total.cast("uitofp", vector(FLOAT, lanes)))
 
     with crop.length.times(CHUNK) as chunk:
         at = chunk.at_most(crop.length - CHUNK)  # the last chunk overlaps the one before
@@ -118,9 +121,8 @@ def _resize_across(job: Job, scratch: Scratch, crop: Crop, lanes: int) -> None:
     line = scratch.line + crop.skip * SAMPLE_BYTES + axis.start * spacing
     summed = axis.block.compare(">", 1)
     with summed.then(), axis.blocks.times(4) as first:
-        four = [
-            (first + i).at_most(axis.blocks - 1) for i in range(4)
-        ]  # so that no addition waits for the last
+        # Four blocks at once, so that no addition waits for the last.
+        four = [(first + i).at_most(axis.blocks - 1) for i in range(4)]
         starts = [line + block * (axis.block * spacing) for block in four]
         totals = axis.block.sums(pixel, starts, spacing, lambda address: address.load(pixel))
         for i, total in enumerate(totals):
@@ -152,6 +154,7 @@ def _add_colours(job: Job, scratch: Scratch, crop: Crop, is_first: Value) -> Non
 
 def _write_rows(job: Job, scratch: Scratch, pixels: Value, frames: Value, first: Value, count: Value) -> None:
     """Round `pixels` to `count` rows of bytes, four pixels at a time, through `scratch.blocks`."""
+    # Four pixels of four rows are 64 bytes: by row, then by channel, then by pixel.
     with job.width.times(4) as x:
         words = []
         for i in range(4):
@@ -191,7 +194,7 @@ def resample(
     Two threads may share a job, and count the strips that they take at `claimed`, from zero. For one of them
     `helping` is 1, and it works back from the last strip until the two nearly meet.
     """
-    sums = records.reserve(_SPAN * 4 * CHUNK)
+    sums = records.reserve(_SPAN * _SUMS_BYTES)
     owned = records.reserve(FIELD_BYTES)  # how many strips this thread has claimed
     owned.store(records.constant(0))
     job = _read(Job, records)

@@ -2,8 +2,10 @@
 
 import ctypes
 import mmap
+import platform
 import sys
 from contextlib import closing
+from functools import cache
 from types import SimpleNamespace
 
 import cv2
@@ -11,13 +13,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llvmlite import binding
 
 from semint.runtime import InputError
 from semint.runtime.bundle.manifest import Preprocessing
 from semint.runtime.inputs.frames import fit_box
 from semint.runtime.inputs.layouts import LAYOUTS, buffer_shape
 from semint.runtime.inputs.preprocess import prepare, prepare_regions
-from semint.runtime.inputs.resize import Samples, resample, resize, taps, weights
+from semint.runtime.inputs.resize import Samples, compiled, resample, resize, taps, weights
 from semint.runtime.worker import Worker
 
 SQUARE = Preprocessing(width=32, height=32, mask=True)
@@ -95,6 +98,18 @@ def test_the_kernel_reads_nothing_outside_its_picture(height, width, channels, s
     corner = slice(height - 1, height), slice(width - 1, width)
     whole = slice(0, height), slice(0, width)
     assert np.all(resample([Samples(pixels)], [corner, whole], size, tuple(range(channels))) == 7)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 CPU")
+def test_the_narrowest_instruction_set_gives_the_same_bits(monkeypatch):
+    images = {layout: noise(*buffer_shape(layout, 700, 422)) for layout in ("bgr", "nv12", "yuyv")}
+    expected = [prepare(STRETCH, image, layout=layout) for layout, image in images.items()]
+    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "x86-64")
+    monkeypatch.setattr(binding, "get_host_cpu_features", binding.FeatureMap)
+    monkeypatch.setattr("semint.runtime.inputs.resize.compiled", cache(compiled.__wrapped__))
+    np.testing.assert_array_equal(
+        [prepare(STRETCH, image, layout=layout) for layout, image in images.items()], expected
+    )
 
 
 def test_the_definition_is_area_averaging_and_then_bilinear():
