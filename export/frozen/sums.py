@@ -15,7 +15,7 @@ Target = Literal["onnxruntime", "openvino", "portable"]
 
 _LANES = 16
 """How many sums a vector holds. A product for many more would mostly multiply by zero."""
-_LEAST_PIECE = 60
+_LEAST_PIECE = 120
 """Gathering fewer bytes at a time is slower than slicing."""
 
 
