@@ -2,8 +2,10 @@
 
 import math
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,10 +14,14 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from ..runtime.bundle.graphs import INPUT
 from ..runtime.errors import EngineError
 from .editing import Examples
+from .floats import with_portable_floats
+from .int8.activations import Activation, observe_maps
+from .int8.kernels import Kernels
 from .quiet import quiet
 from .ties import avoid_ties
 
 _ACTIVATIONS = ("Relu", "Clip")
+_EXAMPLES = 128
 
 
 class _Frames(CalibrationDataReader):
@@ -90,7 +96,8 @@ def _leave_fusions_whole(graph: onnx.GraphProto) -> None:
     TensorRT fuses convolution, add and ReLU into one int8 kernel only if the shortcut alone is quantised
     (https://github.com/NVIDIA/TensorRT/issues/3270).
     """
-    producers, depth = _producers(graph), defaultdict[str, int](int)
+    producers = _producers(graph)
+    depth = defaultdict[str, int](int)
     for node in graph.node:
         depth[node.output[0]] = max((depth[name] for name in node.input), default=0) + (
             node.op_type == "Conv"
@@ -105,34 +112,51 @@ def _leave_fusions_whole(graph: onnx.GraphProto) -> None:
                     node.input[place] = tensor
 
 
-def _quantised(encoder: onnx.ModelProto, frames: Examples, symmetric: bool) -> onnx.ModelProto:
-    """CPUs want unsigned activations. TensorRT takes only `symmetric` ones, with float biases.
+def _ranges(
+    graph: onnx.GraphProto, chosen: Sequence[str], maps: Mapping[str, Activation], symmetric: bool
+) -> dict[str, list[dict[str, Any]]]:
+    """For what the `chosen` nodes write, in the form of the quantiser's overrides."""
+    producers = _producers(graph)
+    readers = Counter(name for node in graph.node for name in node.input)
+    sources = {name: name for name in chosen}
+    for node in map(producers.__getitem__, chosen):
+        if node.op_type in _ACTIVATIONS and readers[node.input[0]] == 1:  # the two are fused
+            sources[node.input[0]] = node.output[0]
+    ranges = {}
+    for name, source in sources.items():
+        if producers[name].op_type != "MaxPool":  # which shares its input's range
+            least, most = maps[source].best_range(symmetric)
+            ranges[name] = [{"rmin": np.float32(least), "rmax": np.float32(most)}]
+    return ranges
 
-    `encoder` is an fp32 graph whose nodes have names of their own, and `frames` set the activations' ranges.
-    """
-    backbone = _backbone(encoder)
-    if len(backbone) < 2:
-        raise EngineError("this network has no convolutional backbone to run in int8")
-    stem = backbone[0]
-    overrides = {}
-    if symmetric:  # which would cost the pixels their last bit
-        backbone = backbone[1:]
-    elif _holds_pixels(encoder.graph, stem.input[0]):
+
+def _quantised(
+    kernels: Kernels, backbone: Sequence[str], examples: Examples, symmetric: bool
+) -> onnx.ModelProto:
+    """`backbone` has the outputs of the nodes to run in int8. `examples` set the ranges of what those read."""
+    # A symmetric stem would cost the pixels their last bit.
+    chosen = backbone[1:] if symmetric else backbone
+    encoder = kernels.model(chosen, 127 if symmetric else 64)
+    producers = _producers(encoder.graph)
+    stem = producers[backbone[0]]
+    overrides = _ranges(encoder.graph, chosen, kernels.maps, symmetric)
+    if not symmetric and _holds_pixels(encoder.graph, stem.input[0]):
         overrides[stem.input[0]] = [{"scale": np.array(1, np.float32), "zero_point": np.array(0, np.uint8)}]
     with tempfile.TemporaryDirectory() as folder, quiet():
-        source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
+        source = Path(folder, "fp32.onnx")
+        target = Path(folder, "int8.onnx")
         onnx.save(encoder, source)
         quantize_static(
             source,
             target,
-            _Frames(frames),
+            _Frames(examples),
             per_channel=True,
             # Without VNNI, x86 adds two products in 16 bits. With 7-bit weights that sum cannot saturate,
             # so one calibration holds on CPUs with and without it.
             reduce_range=not symmetric,
             activation_type=QuantType.QInt8 if symmetric else QuantType.QUInt8,
             weight_type=QuantType.QInt8,
-            nodes_to_quantize=[node.name for node in backbone],
+            nodes_to_quantize=[producers[name].name for name in chosen],
             extra_options={
                 "ActivationSymmetric": symmetric,
                 "QuantizeBias": not symmetric,
@@ -145,6 +169,7 @@ def _quantised(encoder: onnx.ModelProto, frames: Examples, symmetric: bool) -> o
     else:
         _quantise_before_transposing(model.graph, stem.name)
         avoid_ties(model)
+        model = with_portable_floats(model)
     del model.graph.value_info[:]
     # Extracting the whole graph leaves out the nodes and constants that nothing reads any more.
     model = onnx.utils.Extractor(model).extract_model(
@@ -155,5 +180,18 @@ def _quantised(encoder: onnx.ModelProto, frames: Examples, symmetric: bool) -> o
 
 
 def quantise(encoder: onnx.ModelProto, examples: Examples) -> tuple[onnx.ModelProto, onnx.ModelProto]:
-    """The form for CPUs, and the symmetric one for TensorRT."""
-    return _quantised(encoder, examples, False), _quantised(encoder, examples, True)
+    """For CPUs, which want unsigned activations, and for TensorRT, which takes only symmetric ones.
+
+    `encoder` is an fp32 graph whose nodes have names of their own, and `examples` set the activations' ranges.
+    """
+    backbone = _backbone(encoder)
+    if len(backbone) < 2:
+        raise EngineError("this network has no convolutional backbone to run in int8")
+    outputs = [node.output[0] for node in backbone]
+    names = list(dict.fromkeys([*(node.input[0] for node in backbone), *outputs]))
+    kernels = Kernels(encoder, set(outputs), observe_maps(encoder, names, examples.some(_EXAMPLES)))
+    kernels.equalise()
+    few = examples.some(_EXAMPLES // 4)
+    return _quantised(kernels, outputs, few, symmetric=False), _quantised(
+        kernels, outputs, few, symmetric=True
+    )

@@ -8,6 +8,8 @@ from helpers import python
 from onnx import numpy_helper
 
 from semint.export.editing import Examples
+from semint.export.int8.activations import observe_maps
+from semint.export.int8.kernels import Kernels
 from semint.export.lint import lint
 from semint.export.quantise import quantise
 from semint.runtime import EngineError
@@ -57,8 +59,12 @@ def run(model, frames):
     return ort.InferenceSession(model.SerializeToString()).run(None, {"input": frames})[0]
 
 
+def examples(frames):
+    return Examples(frames, np.zeros((len(frames), 0), np.float32))
+
+
 def quantised(model, frames, symmetric):
-    return quantise(model, Examples(frames, np.zeros((len(frames), 0), np.float32)))[symmetric]
+    return quantise(model, examples(frames))[symmetric]
 
 
 def quantised_inputs(model, kind):
@@ -77,6 +83,65 @@ def test_a_users_network_keeps_its_head_in_fp32(front, symmetric):
     assert [weight for _, weight in quantised_inputs(model, "Conv")] == [not symmetric, True, False]
     expected = run(exact, FRAMES)
     assert np.abs(run(model, FRAMES) - expected).max() < 0.03 * np.abs(expected).max()
+
+
+def uneven():
+    """Blocks with depthwise convolutions and a shortcut, whose channels differ a hundredfold in size."""
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+        uneven (uint8[batch,8,12,3] input) => (float[batch,16] output) {
+            f = Cast<to=1>(input)  x = Transpose<perm=[0,3,1,2]>(f)
+            a = Conv(x, stem)  b = Relu(a)  c = Conv<group=8, pads=[1,1,1,1]>(b, depthwise)  d = Relu(c)
+            e = Conv<group=2>(d, project)  g = Add(b, e)  h = Conv<group=8>(g, last)  i = Conv(h, head)
+            both = Concat<axis=1>(i, h)  pooled = GlobalAveragePool(both)  output = Flatten(pooled)
+        }""")
+    rng = np.random.default_rng(0)
+    sizes = np.geomspace(0.01, 1, 8)[:, None, None, None]
+    weights = {
+        "stem": rng.normal(0.1, 1, (8, 3, 3, 3)) * sizes,
+        "depthwise": rng.normal(0.2, 0.3, (8, 1, 3, 3)) / sizes,
+        "project": rng.normal(0, 0.3, (8, 4, 1, 1)) * sizes,
+        "last": rng.normal(0, 0.3, (8, 1, 3, 3)) / sizes,
+        "head": rng.normal(size=(8, 8, 1, 1)),
+    }
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.float32(w), name) for name, w in weights.items()
+    )
+    for node in model.graph.node:
+        node.name = f"makes {node.output[0]}"
+    return model
+
+
+def test_evening_out_channels_changes_no_output():
+    exact = uneven()
+    maps = observe_maps(exact, list("xabcdegh"), examples(FRAMES))
+    kernels = Kernels(exact, set("abcdegh"), maps)
+    kernels.equalise()
+    assert np.ptp(np.log10(kernels.maps["g"].peaks)) < np.ptp(np.log10(maps["g"].peaks)) - 1
+    expected = run(exact, FRAMES)
+    np.testing.assert_allclose(
+        run(kernels.model([], 64), FRAMES), expected, atol=1e-4 * np.abs(expected).max()
+    )
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_faint_channels_survive_int8(symmetric):
+    """With one range for the map as it is, the faintest would get two or three levels."""
+    exact = uneven()
+    frames = np.uint8(FRAMES * np.random.default_rng(0).uniform(0.2, 1, (16, 1, 1, 3)))
+    expected = run(exact, frames)
+    errors = run(quantised(exact, frames, symmetric), frames) - expected
+    assert (np.sqrt(np.square(errors).mean(0)) < 0.1 * expected.std(0)).all()
+
+
+def test_a_shortcut_past_an_activation_keeps_its_negative_values():
+    exact = network(
+        f"""{FRONTS["pixels"]}
+        a = Conv(x, stem)  b = Relu(a)  c = Conv<pads=[1,1,1,1]>(b, wide)  d = Add(a, c)
+        p = GlobalAveragePool(d)  output = Flatten(p)"""
+    )
+    expected = run(exact, FRAMES)
+    for model in quantise(exact, examples(FRAMES)):
+        assert np.abs(run(model, FRAMES) - expected).max() < 0.03 * np.abs(expected).max()
 
 
 def test_a_network_without_convolutions_is_refused():
