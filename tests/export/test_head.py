@@ -35,7 +35,7 @@ def observed(truth, point, sides=0.0, activations=None, kind=None, inputs=None, 
         corruption=kind.astype(str),
         view=np.where(kind > 0, "varied", "recorded"),
         clip=np.arange(n) if clip is None else clip,
-        blank=np.zeros(n, bool),
+        excluded=np.zeros(n, bool),
         inputs=np.zeros((n, 0)) if inputs is None else inputs,
         recording=np.full(n, ""),
     )
