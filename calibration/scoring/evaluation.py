@@ -26,7 +26,6 @@ from .observe import draw, observe_model
 from .replay import Schedule, replay
 from .scores import rows_by
 from .table import Evaluation, main_view
-from .verdict import Check as Check
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ def _labelled(
     manifest: Manifest, rows: Split, seed: int, corruptions: Sequence[str], without: Collection[str]
 ) -> Labelled:
     source = Labelled.promised(manifest, rows, seed)
-    camera = camera_without(source.camera, without)
+    camera = camera_without(manifest.promise.camera if source.camera else (), without)
     if not corruptions:
         return replace(source, camera=camera, recorded=True)
     if all(row.corruption for row in rows.rows_of(Role.TEST)):
