@@ -33,7 +33,10 @@ def _core() -> ov.Core:
 
 def describe(precision: Precision) -> str:
     capabilities = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-    if precision.upper() not in capabilities:
+    # OpenVINO lists bf16 even where this variable holds its kernels below AVX-512, and then cannot compile it.
+    ceiling = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()
+    held_back = precision == "bf16" and (ceiling == "AVX" or ceiling.startswith(("SSE", "AVX2")))
+    if held_back or precision.upper() not in capabilities:
         raise EngineError(f"this CPU has no {precision} instructions that OpenVINO can use")
     return f"openvino {ov.__version__.split('-')[0]}"
 
