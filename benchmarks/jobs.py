@@ -1,4 +1,4 @@
-"""`bench --jobs`: every other way to serve a bundle, small and ten times as large, to show what grows too fast."""
+"""`bench --jobs`: the other calls and commands that serve a bundle, small and ten times as large."""
 
 import csv
 import io

@@ -31,17 +31,15 @@ from ..runtime.inputs.preprocess import prepare, prepare_regions
 from ..runtime.loading import load
 from ..runtime.model import Model
 from ..runtime.progress import track
-from .contenders import ALIASING, interval_baselines, picture_baselines
+from .contenders import interval_baselines, picture_baselines
 from .jobs import time_jobs
 from .machine import describe_machine
+from .table import Table, leads, timed
 from .timing import Call, interleave
 from .workload import Workload, usual_inputs
 
 BATCHES = (1, 16, 64, 256)
 CAMERA_FPS = 30.0
-
-Table = dict[str, dict[str, Any]]
-"""Each line's `Timing`, and whether it is a `baseline`."""
 
 
 def _cold_start(model: Model) -> dict[str, Any]:
@@ -183,27 +181,6 @@ def _own_calls(models: Sequence[Model], work: Workload, stack: ExitStack) -> dic
     return calls
 
 
-def _table(
-    own: dict[str, Call], others: dict[str, Call], seconds: float, fps: float | None, label: str
-) -> Table:
-    timings = interleave(own | others, seconds, fps, label)
-    return {name: vars(timing) | {"baseline": name in others} for name, timing in timings.items()}
-
-
-def leads(table: Table) -> list[dict[str, Any]]:
-    """The first line against the fastest baseline, and if that aliases, then against the fastest that does not."""
-    own = next(iter(table.values()))["p50"]
-    ranked = sorted((line["p50"], name) for name, line in table.items() if line["baseline"])
-    found = []
-    for p50, name in ranked:
-        aliases = name.startswith(ALIASING)
-        if not (found and aliases):
-            found.append({"baseline": name, "aliases": aliases, "ratio": p50 / own})
-        if not aliases:
-            break
-    return found
-
-
 def bench(
     bundle: Location,
     *,
@@ -240,8 +217,8 @@ def bench(
         qualities = _quality(models, data, clip_frames, n)
         own = _own_calls(models, work, stack)
         others = interval_baselines(default, work, skipped) if baselines else {}
-        intervals = _table(own, others, seconds, fps, "Timing intervals")
-        paced = _table(own, others, seconds, CAMERA_FPS, "Timing at 30 fps") if others and fps is None else {}
+        intervals = timed(own, others, seconds, fps, "Timing intervals")
+        paced = timed(own, others, seconds, CAMERA_FPS, "Timing at 30 fps") if others and fps is None else {}
         for model, quality in zip(models, qualities, strict=True):
             intervals[str(model.engine)] |= (
                 quality | _cold_start(model) | {"version": model.engine.describe()}
@@ -249,8 +226,8 @@ def bench(
         pictures: Table = {}
         if manifest.generator is not None:
             painters = picture_baselines(default, skipped) if baselines else {}
-            pictures = _table(_pictures(models, stack), painters, seconds, None, "Timing pictures")
-        stages = _table(_stages(default, work, stack), {}, seconds, None, "Timing stages")
+            pictures = timed(_pictures(models, stack), painters, seconds, None, "Timing pictures")
+        stages = timed(_stages(default, work, stack), {}, seconds, None, "Timing stages")
         box_count = 0 if work.boxes is None else work.batch
         return {
             "bundle": default.bundle.folder.name,

@@ -30,6 +30,8 @@ _PACKAGES = (
     "tensorrt",
     "tensorrt-rtx",
     "cuda-bindings",
+    "opencv-python",
+    "opencv-python-headless",
     "torch",
 )
 

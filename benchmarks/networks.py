@@ -20,7 +20,7 @@ def random_generator(spec: GeneratorSpec, noise: bool = True) -> Generator:
     generator = Generator(spec)
     for layer in generator.layers:
         if isinstance(layer, StyledConv):
-            layer.noise_strength.fill_(0.1 * noise)
+            layer.noise_strength.fill_(0.1 if noise else 0)
         elif isinstance(layer, ToRGB):
             layer.weight.mul_(0.15)  # keeps the picture inside its range
     generator.skip_silent_noise()
@@ -38,7 +38,8 @@ def settled(encoder: Encoder) -> Encoder:
             block, torch.nn.BatchNorm2d
         ):
             block.weight.mul_(0.1)  # as in a trained ResNet. An untrained one amplifies rounding chaotically.
-    size, channels = (encoder.spec.height, encoder.spec.width), 3 + encoder.spec.mask
+    size = encoder.spec.height, encoder.spec.width
+    channels = 4 if encoder.spec.mask else 3
     coarse = torch.rand(8, channels, 8, 8) * 255
     encoder.train()(torch.nn.functional.interpolate(coarse, size, mode="bilinear").permute(0, 2, 3, 1))
     return encoder.eval().requires_grad_(False)
@@ -46,9 +47,12 @@ def settled(encoder: Encoder) -> Encoder:
 
 def random_networks(name: str, seed: int = 0) -> Trained:
     if name == "faces":
-        spec, encoder, factors = CONFIG_F, EncoderConfig(depth=50), ffhq_factors(CONFIG_F, config_f=False)
+        spec = CONFIG_F
+        encoder = EncoderConfig(depth=50)
+        factors = ffhq_factors(CONFIG_F, config_f=False)
     elif name == "clevr":
-        spec, encoder = GeneratorSpec((12,) * 6, 12, 12, 4), EncoderConfig(depth=18)
+        spec = GeneratorSpec((12,) * 6, 12, 12, 4)
+        encoder = EncoderConfig(depth=18)
         factors = [FactorConfig(name=f"s{i // 2}_{i % 2}", layer=i // 2, channel=i % 2) for i in range(34)]
     else:
         raise InputError(f"unknown size {name!r}: use faces or clevr")

@@ -1,4 +1,4 @@
-"""The quickest ordinary ways from a camera's frame to a network's input, in OpenCV.
+"""OpenCV's quickest recipes for turning a camera's frame into a network's input.
 
 Each has every ordinary advantage: its crops are known beforehand, and YUV is converted after the resize.
 """

@@ -1,5 +1,6 @@
 """The records that resize.py writes and kernels.py reads. Each field is 64 bits, and offsets are in bytes."""
 
+import struct
 from typing import Any, NamedTuple
 
 Field = Any
@@ -36,7 +37,7 @@ class Axis(NamedTuple):
 class Crop(NamedTuple):
     """One box of one plane: `length` bytes of each row from `start`, at least a chunk, and the first `skip` unused.
 
-    Rows are `pitch` apart, and pixels `step`. `rows` and `columns` are the addresses of an `Axis` each.
+    Rows are `pitch` apart, and pixels `step`. An `Axis` for the rows follows, and one for the columns.
     `colours` is the address of a `colour_table`, or 0 to keep the channels as they are.
     """
 
@@ -46,15 +47,13 @@ class Crop(NamedTuple):
     skip: Field
     step: Field
     channels: Field
-    rows: Field
-    columns: Field
     colours: Field
 
 
 class Job(NamedTuple):
     """`count` frames, with channels in `ORDERS[order]`. Each is the sum of `planes` crops.
 
-    The `Crop`s follow this record: all those of the first plane, and then those of the next.
+    The `Crop`s follow this record, each with its two axes: all those of the first plane, and then those of the next.
     """
 
     count: Field
@@ -62,6 +61,14 @@ class Job(NamedTuple):
     height: Field
     width: Field
     order: Field
+
+
+def packed(record: Axis | Crop | Job) -> bytes:
+    return struct.pack(f"{len(record)}q", *record)
+
+
+def record_bytes(kind: type[Axis | Crop | Job]) -> int:
+    return FIELD_BYTES * len(kind._fields)
 
 
 class Scratch(NamedTuple):

@@ -22,6 +22,7 @@ from .jobs import (
     Crop,
     Job,
     Scratch,
+    record_bytes,
 )
 
 Record = TypeVar("Record", Axis, Crop, Job)
@@ -67,9 +68,10 @@ def _interleaved(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value, direction: Value) -> None:
+def _resize_down(
+    job: Job, scratch: Scratch, crop: Crop, axis: Axis, top: Value, sums: Value, direction: Value
+) -> None:
     """Four rows from `top`, at the crop's own width, to `scratch.line`. A chunk's `sums` never leave the cache."""
-    axis = _read(Axis, crop.rows)
     ys = [(top + row).at_most(job.height - 1) for row in range(ROWS)]
     first = _index(axis.before, ys[0])
     blocks = _index(axis.after, ys[-1]) - first + 1
@@ -113,9 +115,8 @@ def _resize_down(job: Job, scratch: Scratch, crop: Crop, top: Value, sums: Value
                 (scratch.line + (at + part) * SAMPLE_BYTES + i * PIXEL_BYTES).store(samples)
 
 
-def _resize_across(job: Job, scratch: Scratch, crop: Crop, lanes: int) -> None:
+def _resize_across(job: Job, scratch: Scratch, crop: Crop, axis: Axis, lanes: int) -> None:
     """`scratch.line` to `scratch.pixels`, for pixels of so many floats."""
-    axis = _read(Axis, crop.columns)
     pixel = vector(FLOAT, lanes)
     spacing = crop.step * SAMPLE_BYTES
     line = scratch.line + crop.skip * SAMPLE_BYTES + axis.start * spacing
@@ -170,7 +171,7 @@ def _write_rows(job: Job, scratch: Scratch, pixels: Value, frames: Value, first:
             out = frames + (first + row) * job.width * len(order)
             with job.width.times(4) as x:
                 four = (scratch.blocks + x * 16 + row * 16).load(vector(BYTE, 16)).pick(by_pixel)
-                # The last few pixels go by way of scratch, so as not to run into another thread's row.
+                # The last few pixels go through scratch, so as not to run into another thread's row.
                 (out + x * len(order)).unless(x.compare("==", whole), scratch.line).store(four)
             with whole.compare("<", job.width).then(), ((job.width - whole) * len(order)).times() as byte:
                 (out + whole * len(order) + byte).store((scratch.line + byte).load(BYTE))
@@ -198,7 +199,7 @@ def resample(
     owned = records.reserve(FIELD_BYTES)  # how many strips this thread has claimed
     owned.store(records.constant(0))
     job = _read(Job, records)
-    crops = records + FIELD_BYTES * len(Job._fields)
+    crops = records + record_bytes(Job)
     coloured = _read(Crop, crops).colours.compare("!=", 0)
     scratch = Scratch.at(memory, job.width)
     backwards = helping.compare("!=", 0)
@@ -212,11 +213,13 @@ def resample(
         frame = strip // in_frame
         top = (strip - frame * in_frame) * ROWS
         with job.planes.times() as plane:
-            crop = _read(Crop, crops + (plane * job.count + frame) * (FIELD_BYTES * len(Crop._fields)))
-            _resize_down(job, scratch, crop._replace(start=source + crop.start), top, sums, direction)
+            at = crops + (plane * job.count + frame) * (record_bytes(Crop) + 2 * record_bytes(Axis))
+            crop = _read(Crop, at)
+            rows, columns = (_read(Axis, at + record_bytes(Crop) + i * record_bytes(Axis)) for i in range(2))
+            _resize_down(job, scratch, crop._replace(start=source + crop.start), rows, top, sums, direction)
             for relation, channels, lanes in (("==", 1, ROWS), ("==", 2, 2 * ROWS), (">", 2, 4 * ROWS)):
                 with crop.channels.compare(relation, channels).then():
-                    _resize_across(job, scratch, crop, lanes)
+                    _resize_across(job, scratch, crop, columns, lanes)
             with coloured.then():
                 _add_colours(job, scratch, crop, plane.compare("==", 0))
         pixels = scratch.pixels.unless(coloured, scratch.totals)

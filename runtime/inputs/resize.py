@@ -6,18 +6,16 @@ the definition, from which the host's kernel, the GPU's graph and a frozen model
 """
 
 import ctypes
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..worker import Worker
-from .jobs import CHUNK, OFFSET_ROW, ORDERS, Axis, Crop, Job, scratch_bytes
+from .jobs import CHUNK, OFFSET_ROW, ORDERS, Axis, Crop, Job, packed, scratch_bytes
 
 Pixels = NDArray[np.uint8]
 Size = int | tuple[int, int]
@@ -45,14 +43,10 @@ class Taps:
     shares: NDArray[np.float32]
 
     @cached_property
-    def _record(self) -> NDArray[np.int64]:
+    def record(self) -> bytes:
+        """As the kernel reads them. The addresses in it are valid for as long as these taps live."""
         arrays = self.before, self.after, *self.shares
-        return np.array(Axis(self.block, self.start, self.blocks, *map(_address, arrays)), np.int64)
-
-    @cached_property
-    def address(self) -> int:
-        """Of these taps as the kernel reads them. It is valid for as long as they live."""
-        return _address(self._record)
+        return packed(Axis(self.block, self.start, self.blocks, *map(_address, arrays)))
 
 
 @lru_cache(maxsize=2048)  # a detector's boxes come in many sizes
@@ -154,16 +148,17 @@ class Plan:
         self._shape = len(boxes), *size, len(order)
         if not all(self._shape):
             raise ValueError(f"cannot resize {len(boxes)} boxes to {size}")
-        self._pointed_to: list[object] = []
-        self._longest = self._bytes_read = 0
+        self._pointed_to: list[object] = []  # kept alive, since the records hold their addresses
+        self._longest = 0
+        self._bytes_read = 0
         self.address = planes[0].values.ctypes.data
-        numbers = [*Job(len(boxes), len(planes), *size, ORDERS.index(order))]
+        records = [packed(Job(len(boxes), len(planes), *size, ORDERS.index(order)))]
         for plane in planes:
-            numbers += chain.from_iterable(self._crops(plane, boxes, size))
-        self._records = struct.pack(f"{len(numbers)}q", *numbers)
+            records += self._crops(plane, boxes, size)
+        self._records = b"".join(records)
         self._scratch_bytes = scratch_bytes(size[1], self._longest)
 
-    def _crops(self, plane: Samples, boxes: Sequence[Box], size: tuple[int, int]) -> Iterator[Crop]:
+    def _crops(self, plane: Samples, boxes: Sequence[Box], size: tuple[int, int]) -> Iterator[bytes]:
         values = plane.values
         height, width, channels = values.shape
         pitch, step, _ = values.strides
@@ -186,8 +181,10 @@ class Plan:
             start = offset + top * pitch + left * step - skip
             self._longest = max(self._longest, length)
             self._bytes_read += (bottom - top) * length
-            yield Crop(
-                start, pitch, length, skip, step, channels, vertical.address, horizontal.address, colours
+            yield (
+                packed(Crop(start, pitch, length, skip, step, channels, colours))
+                + vertical.record
+                + horizontal.record
             )
 
     def run(self, address: int, worker: Worker | None = None) -> Pixels:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from semint.benchmarks.contenders import interval_baselines
-from semint.benchmarks.latency import leads
 from semint.benchmarks.recipes import default_resize, halvings, opencv_feed
+from semint.benchmarks.table import leads
 from semint.benchmarks.workload import Workload
 from semint.runtime import load
 from semint.runtime.bundle.folder import Bundle
