@@ -7,6 +7,7 @@ import numpy as np
 from ..runtime.bundle.manifest import Manifest, Widths
 from ..runtime.guarantee.intervals import Floats, Widener
 from .scoring.observe import Observed
+from .scoring.scores import interval_widths
 
 _NO_BETTER = 0.95  # of the blind width
 _WORTH_SAYING = 1.02
@@ -21,9 +22,7 @@ def _weights(rows: Observed) -> Floats:
 def mean_widths(rows: Observed, widen: Widener) -> Floats:
     """[K], with each clip counting once, and 0 for a factor with no label. A one-sided bound's width is its
     distance from the point."""
-    lower, upper = widen(rows.quantiles)
-    point = rows.quantiles[1]
-    widths = np.where(widen.free[1], point, upper) - np.where(widen.free[0], point, lower)
+    widths = interval_widths(widen, rows.quantiles[1], widen(rows.quantiles))
     weights = _weights(rows)
     return (widths * weights).sum(0) / np.maximum(weights.sum(0), 1)
 

@@ -15,6 +15,7 @@ _CALIBRATION_SHARE = 0.25  # of all clips
 _TUNING_SHARE = 0.1  # of those that are left for training
 _MOST_TUNING = 300
 _MOST_HELD_BACK = 1500
+_AMPLE_CALIBRATION = 8  # times the fewest clips that a promise needs
 _LEAST_RECORDINGS = 3
 _SPARE_FOR_MISSING_LABELS = 1.3
 _PHOTO_SHARE = 0.15
@@ -52,6 +53,15 @@ def _set_recordings_aside(clips: Sequence[Clip], needs: Needs, rng: np.random.Ge
     # What is left must still train, tune and test.
     spare = len(_open(clips)) * (1 - TEST_SHARE) - LEAST_TRAINING - LEAST_HELD_BACK
     return take_recordings(recordings, count // _LEAST_RECORDINGS, rng, min(spare, len(clips) / 2))
+
+
+def _tune_on_spare_calibration(clips: Sequence[Clip], needed: int, rng: np.random.Generator) -> None:
+    """Where few clips tune and many calibrate, moving some narrows the spreads more than it loosens the bound."""
+    calibrating = [clip for clip in clips if clip.role is Role.CALIBRATE and clip.new and not clip.recording]
+    spare = min(len(calibrating) // 8, len(calibrating) - _AMPLE_CALIBRATION * needed)
+    if (count := min(_MOST_TUNING - _count(clips, Role.TUNE), spare)) > 0:
+        log.info("There are more than enough to calibrate, so %d of those will tune instead", count)
+        share_out(calibrating, {Role.TUNE: count}, rng)
 
 
 def _for_encoder(
@@ -95,6 +105,8 @@ def _for_encoder(
     least = LEAST_HELD_BACK if Role.TUNE in given and None not in given else tuning
     counts[Role.TUNE] = max(least - _count(clips, Role.TUNE), 0)
     share_out(pool, counts, rng)
+    if Role.TUNE not in given:
+        _tune_on_spare_calibration(clips, needed, rng)
     if are_consecutive(pool):
         left = len(_open(clips))
         leave_gaps(clips, min(left - LEAST_TRAINING, left // 5))

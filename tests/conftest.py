@@ -10,6 +10,10 @@ from semint.data.samples import Purpose
 from semint.runtime import load
 from semint.runtime.bundle.folder import Bundle
 
+# No test, nor a process that it starts, may meet the model hub or this machine's copy of it.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_CACHE"] = str(Path(__file__).with_name("no-downloads"))
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, and PyTorch is not yet imported
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

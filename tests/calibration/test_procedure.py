@@ -153,7 +153,7 @@ def test_killed_at_any_point_the_bundle_still_loads(tiny_copy, function, count, 
 def test_the_report_is_one_page_and_text_stays_text(tiny, labelled, tmp_path):
     data = shutil.copytree(labelled, tmp_path / "data")
     (data / "truth.csv").write_text((data / "truth.csv").read_text().replace("down8", r"<script>$\x$"))
-    write_report(evaluate(tiny.folder, data=data), tiny.folder, tmp_path / "report.html", data)
+    write_report(evaluate(tiny.folder, data=data), tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert page.count('src="data:image/png') == page.count("<img") == 5
     assert "&lt;script&gt;" in page
