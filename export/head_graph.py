@@ -7,7 +7,8 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import TensorProto
 
-from ..calibration.head import KNOTS, FactorHead, Head
+from ..calibration.head import FactorHead, Head
+from ..calibration.head.features import KNOTS, OWN_FEATURES
 from ..calibration.head.points import Correction
 from ..calibration.head.rows import least_positive
 from ..calibration.head.terms import Terms
@@ -35,7 +36,7 @@ def _terms(editor: Editor, terms: Terms) -> str:
 def _weights(heads: Sequence[FactorHead]) -> Floats:
     """[features, 2K]. Each factor's own features come in blocks of K columns, and the shared ones after them."""
     count = len(heads)
-    own = len(KNOTS) + 3
+    own = OWN_FEATURES
     weights = np.zeros((len(heads[0].weights) + own * (count - 1), 2 * count))
     for k, head in enumerate(heads):
         weights[k : own * count : count, k::count] = head.weights[:own]

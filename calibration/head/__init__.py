@@ -19,19 +19,13 @@ from ...runtime.bundle.promise import Promise
 from ...runtime.guarantee.intervals import Floats
 from ..scoring.observe import Observed
 from .balance import balanced
+from .features import KNOTS, OWN_FEATURES, fit_hardness, principal_directions, prior_and_directions
 from .points import Correction, corrected
-from .ridge import ridge, unit_scales
 from .rows import Rows, scaled
 from .spreads import fit_shape
 from .terms import Terms
 
-KNOTS = (0, 0.25, 0.5, 0.75)
-"""The quantiles of the points at which the spreads may bend."""
-
-_OWN_POWER = 0.7  # mean width is least when spreads vary less than the errors' true scale does
-_COMPONENTS = 48
 _SPREAD_COMPONENTS = 16
-_FAINTEST = 1e-3  # of the first component's variance. In fainter ones int8's rounding would dominate.
 _LEAST_SIDE = 0.002  # of the blind width, for a model with no error on the tuning rows
 
 
@@ -70,47 +64,6 @@ class FactorHead:
 class Head:
     terms: Terms
     factors: list[FactorHead]
-
-
-def _components(activations: Floats) -> Floats:
-    """[channels, a few]: the leading principal directions, scaled so that the first has unit variance."""
-    deviations = activations.std(0)
-    scales = 1 / (deviations + 0.1 * deviations.mean() + 1e-30)
-    centred = (activations - activations.mean(0)) * scales
-    variances, directions = np.linalg.eigh(centred.T @ centred / len(centred))
-    leading = directions[:, variances > _FAINTEST * variances[-1]][:, ::-1][:, :_COMPONENTS]
-    return scales[:, None] * leading / np.sqrt(max(variances[-1], 1e-30))
-
-
-def _hardness(rows: Rows, corruption: NDArray[np.str_], components: Floats) -> tuple[Floats, float, Floats]:
-    """Weights, bias and held-out values of how much a picture's look says that its error has grown, in logarithms.
-
-    The target is the mean for the row's kind of corruption, which is far less noisy than the row's own error.
-    """
-    errors = np.abs(rows.truth - rows.point)
-    usual = rows.shares[0] @ errors + 1e-30
-    kinds = np.unique(np.where(rows.strata[0], "", corruption), return_inverse=True)[1]
-    growth = np.log((np.bincount(kinds, errors / usual) + 5) / (np.bincount(kinds) + 5))
-    fit = ridge(components, growth[kinds], rows.clips, np.ones(components.shape[1]))
-    clean = float(np.median(fit.held_out[rows.strata[0]]))
-    return fit.weights, fit.bias - clean, np.maximum(fit.held_out - clean, 0)
-
-
-def _directions(point: Floats, components: int, terms: Floats) -> tuple[Floats, Floats]:
-    """For `fit_shape`: the prior weights of the features [F, 2], and the ways in which they may move [D, F, 2]."""
-    own = len(KNOTS)
-    bends = np.repeat(0.5 * unit_scales(point[:, None]), own)
-    # How far each feature may move both sides together, and apart.
-    together = np.r_[bends, 0, 0, 2, np.full(components, 0.3), 0.1 * unit_scales(terms)]
-    apart = np.r_[bends, 0, 0, 0.5, np.full(components, 0.3), 0.05 * unit_scales(terms)]
-    same = np.zeros((len(together), 2))
-    same[own : own + 2] = np.eye(2)
-    directions = [
-        np.diag(together)[together > 0, :, None] * [1, 1],
-        np.diag(apart)[apart > 0, :, None] * [-1, 1],
-        [same, 0.5 * same[:, ::-1]],
-    ]
-    return _OWN_POWER * same, np.concatenate(directions)
 
 
 def _missed(promise: Promise, name: str, clips: int) -> float:
@@ -168,18 +121,16 @@ class _Fit:
         own = np.diff(scaled(factor, tuning.ends[:, :, k].astype(float)))
         own_floor = max(0.02 * float(own.mean()), least / 10)
         components = tuning.summaries @ self.basis
-        hardness_weights, hardness_bias, hardness = _hardness(rows, tuning.corruption, components)
+        hardness_weights, hardness_bias, hardness = fit_hardness(rows, tuning.corruption, components)
         leading = self.basis[:, :_SPREAD_COMPONENTS]
         knots = np.quantile(rows.point, KNOTS)
         bends = np.maximum(rows.point[:, None] - knots, 0)
         features = [bends, np.log(np.maximum(own, own_floor)), hardness, tuning.summaries @ leading, terms]
-        prior, directions = _directions(rows.point, leading.shape[1], terms)
+        prior, directions = prior_and_directions(rows.point, leading.shape[1], terms)
         shape = fit_shape(rows, np.column_stack(features), prior, directions, least)
         balance = balanced(rows, shape.held_out, hardness, float(np.ptp(ends)), least, missed)
 
-        first, on_components, on_terms = np.split(
-            shape.weights, np.cumsum([len(KNOTS) + 3, leading.shape[1]])
-        )
+        first, on_components, on_terms = np.split(shape.weights, np.cumsum([OWN_FEATURES, leading.shape[1]]))
         first[-1] += balance.boost
         logs = shape.held_out + balance.boost * hardness[:, None] + balance.shift
         return FactorHead(
@@ -199,7 +150,7 @@ class _Fit:
 
 def _unchanged(factor: Factor, activations: int, terms: int) -> FactorHead:
     """The network's own spreads, for a factor that has no label to tune on."""
-    weights = np.eye(len(KNOTS) + 3 + activations + terms, 2, -len(KNOTS))
+    weights = np.eye(OWN_FEATURES + activations + terms, 2, -len(KNOTS))
     return FactorHead(
         factor=factor,
         correction=None,
@@ -228,7 +179,7 @@ def fit_head(
     may correct the points.
     """
     terms = Terms.of(manifest.inputs)
-    basis = _components(tuning.summaries.astype(float))
+    basis = principal_directions(tuning.summaries.astype(float))
     fit = _Fit(manifest, tuning, labels, training, calibration_clips, terms, basis)
     labelled = tuning.known[tuning.view == RECORDED].any(0)
     places = {name: k for k, name in enumerate(manifest.names) if labelled[k]}

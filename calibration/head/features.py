@@ -1,0 +1,61 @@
+"""What the spreads are regressed on, and how far each feature's weight is expected to move."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...runtime.guarantee.intervals import Floats
+from .ridge import ridge, unit_scales
+from .rows import Rows
+
+KNOTS = (0, 0.25, 0.5, 0.75)
+"""The quantiles of the points at which the spreads may bend."""
+OWN_FEATURES = len(KNOTS) + 3
+"""A factor's own come first: the bends, the network's two sides, and the hardness. Then come the shared ones."""
+
+_OWN_POWER = 0.7  # mean width is least when spreads vary less than the errors' true scale does
+_COMPONENTS = 48
+_FAINTEST = 1e-3  # of the first component's variance. In fainter ones int8's rounding would dominate.
+_PSEUDO_ROWS = 5  # of the usual error, added to each kind of corruption
+
+
+def principal_directions(activations: Floats) -> Floats:
+    """[channels, a few]: the leading principal directions, scaled so that the first has unit variance."""
+    deviations = activations.std(0)
+    scales = 1 / (deviations + 0.1 * deviations.mean() + 1e-30)
+    centred = (activations - activations.mean(0)) * scales
+    variances, directions = np.linalg.eigh(centred.T @ centred / len(centred))
+    leading = directions[:, variances > _FAINTEST * variances[-1]][:, ::-1][:, :_COMPONENTS]
+    return scales[:, None] * leading / np.sqrt(max(variances[-1], 1e-30))
+
+
+def fit_hardness(
+    rows: Rows, corruption: NDArray[np.str_], components: Floats
+) -> tuple[Floats, float, Floats]:
+    """Weights, bias and held-out values of how much a picture's look says that its error has grown, in logarithms.
+
+    The target is the mean for the row's kind of corruption, which is far less noisy than the row's own error.
+    """
+    errors = np.abs(rows.truth - rows.point)
+    usual = rows.shares[0] @ errors + 1e-30
+    kinds = np.unique(np.where(rows.strata[0], "", corruption), return_inverse=True)[1]
+    growth = np.log((np.bincount(kinds, errors / usual) + _PSEUDO_ROWS) / (np.bincount(kinds) + _PSEUDO_ROWS))
+    fit = ridge(components, growth[kinds], rows.clips, np.ones(components.shape[1]))
+    clean = float(np.median(fit.held_out[rows.strata[0]]))
+    return fit.weights, fit.bias - clean, np.maximum(fit.held_out - clean, 0)
+
+
+def prior_and_directions(point: Floats, components: int, terms: Floats) -> tuple[Floats, Floats]:
+    """For `fit_shape`: the prior weights of the features [F, 2], and the ways in which they may move [D, F, 2]."""
+    own = len(KNOTS)
+    bends = np.repeat(0.5 * unit_scales(point[:, None]), own)
+    # How far each feature may move both sides together, and apart.
+    together = np.r_[bends, 0, 0, 2, np.full(components, 0.3), 0.1 * unit_scales(terms)]
+    apart = np.r_[bends, 0, 0, 0.5, np.full(components, 0.3), 0.05 * unit_scales(terms)]
+    same = np.zeros((len(together), 2))
+    same[own : own + 2] = np.eye(2)
+    directions = [
+        np.diag(together)[together > 0, :, None] * [1, 1],
+        np.diag(apart)[apart > 0, :, None] * [-1, 1],
+        [same, 0.5 * same[:, ::-1]],
+    ]
+    return _OWN_POWER * same, np.concatenate(directions)
