@@ -4,6 +4,7 @@ import pytest
 from helpers import python
 
 from semint.runtime import backends
+from semint.runtime.backends.engines import Engine
 
 
 @pytest.fixture
@@ -47,3 +48,9 @@ def test_a_folder_named_tensorrt_is_not_the_library(tmp_path):
     (tmp_path / "tensorrt").mkdir()
     done = python("from semint.runtime.backends.gpu import plans; print(plans.version())", cwd=tmp_path)
     assert done.stdout.startswith("tensorrt_rtx ")
+
+
+def test_bf16_is_not_offered_where_openvinos_kernels_are_held_to_avx2(monkeypatch):
+    pytest.importorskip("openvino")
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert "no bf16 instructions" in Engine("openvino", "bf16").obstacle()
