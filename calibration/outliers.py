@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..data.degrade.filters import filtered
 from ..data.samples import Sample
 from ..runtime.bundle.factors import BOX
 from ..runtime.guarantee.intervals import Floats
@@ -84,10 +85,13 @@ def _cut_box(sample: Sample, side: str, rng: np.random.Generator) -> tuple[Pixel
 
 def _stretched(picture: Floats | Pixels, like: Pixels) -> Pixels:
     """An encoder's input of the shape of `like`, with no pixel marked as missing."""
-    planes = np.moveaxis(picture, 2, 0).astype(np.float32)
-    planes = weights(planes.shape[1], like.shape[0]) @ planes @ weights(planes.shape[2], like.shape[1]).T
+    height, width, _ = like.shape
+    if picture.shape[:2] not in ((1, 1), (height, width)):
+        planes = picture.transpose(2, 0, 1).astype(np.float32)
+        planes = filtered(planes, weights(len(picture), height), weights(picture.shape[1], width))
+        picture = planes.transpose(1, 2, 0)
     frame = np.zeros_like(like)
-    frame[..., :3] = np.moveaxis(planes.round().clip(0, 255), 0, 2)
+    frame[..., :3] = picture.round().clip(0, 255)
     return frame
 
 

@@ -26,7 +26,9 @@ def test_blank_frames_noise_and_textures_are_flagged(model):
 
 
 def test_p_values_are_uniform_and_survive_a_round_trip():
-    rng, flagged, small = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    flagged = []
+    small = []
     for _ in range(60):
         fitting, reference, fresh = np.split(rng.standard_t(4, (1099, 12)).astype(np.float32), [200, 599])
         detector = Detector.decode(fit_detector(fitting, [(reference, None)]).encode(), 12)
@@ -75,7 +77,8 @@ def test_the_simulation_catches_frames_ranked_as_independent():
 
 def test_a_longer_clip_has_no_more_say():
     rng = np.random.default_rng(0)
-    summaries, clips = rng.normal(size=(1200, 5)).astype(np.float32), np.arange(1200) // 3
+    summaries = rng.normal(size=(1200, 5)).astype(np.float32)
+    clips = np.arange(1200) // 3
     longer = np.concatenate([np.arange(1200), np.tile(np.arange(30), 50)])
     first, second = (
         fit_detector(summaries, [(summaries[rows], clips[rows])]) for rows in (slice(None), longer)
@@ -100,7 +103,9 @@ def slowly_changing(rng, count, frames):
 )
 def test_false_alarms_are_as_rare_as_stated_when_the_gap_is_long_enough(frames, gap, holds):
     """Over a tenth of the stated interval, an alarm has a chance of at most a tenth."""
-    rng, runs, length = np.random.default_rng(1), 100, 6000
+    rng = np.random.default_rng(1)
+    runs = 100
+    length = 6000
     options = {"frames_between_false_alarms": 10 * length, "gap": gap}
     alarms = sum(
         first_alarm(slowly_changing(rng, length, frames), **options) is not None for _ in range(runs)
@@ -111,7 +116,9 @@ def test_false_alarms_are_as_rare_as_stated_when_the_gap_is_long_enough(frames, 
 @pytest.mark.parametrize("count", [10, 40, 300])
 def test_a_reference_of_unequal_clips_gives_no_more_false_alarms_than_stated(count):
     """The stream shows a new clip at each reading. Over a quarter of the stated interval, at most a quarter alarm."""
-    rng, runs, length = np.random.default_rng(0), 100, 1000
+    rng = np.random.default_rng(0)
+    runs = 100
+    length = 1000
 
     def alarms(fit, drift=0.0, runs=runs):
         total = 0

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from foreign_pictures import blobs
+from PIL import Image, ImageOps
 
 from semint.calibration import evaluate
 from semint.calibration.scoring.measures import psnr
@@ -74,7 +75,8 @@ def test_the_generator_matches_the_renderer(rendered):
 
 
 def test_risk_on_the_renderers_own_pictures(model, rendered):
-    rng, (_, pictures, truth) = np.random.default_rng(0), rendered
+    rng = np.random.default_rng(0)
+    (_, pictures, truth) = rendered
     names = rng.choice(BUNDLE.manifest.corruptions, len(pictures))
     results = [model.predict(sample.pixels, sample.mask) for sample in corrupted(pictures, names)]
     missed = [(t < r.lower) | (t > r.upper) for t, r in zip(truth, results, strict=True) if r.in_domain]
@@ -84,7 +86,8 @@ def test_risk_on_the_renderers_own_pictures(model, rendered):
 
 def test_a_factors_two_ends_differ_in_it_and_in_no_other(model, scenes):
     """Each end's picture is read back by the encoder."""
-    ranges, moves = np.array([factor.range for factor in model.factors]), []
+    ranges = np.array([factor.range for factor in model.factors])
+    moves = []
     for scene in scenes[:8]:
         result = model.predict(corrupted([scene.pixels], ["down32"])[0].pixels)
         pictures = [model.render(result, name) for name in model.names]
@@ -108,6 +111,20 @@ def test_ordinary_camera_changes_are_covered(model, plain, change):
     pairs = [(scene.truth, r) for scene, r in zip(plain, results, strict=True) if r.in_domain]
     assert len(pairs) >= 54
     assert np.mean([(truth < r.lower) | (truth > r.upper) for truth, r in pairs]) < 0.15
+
+
+@pytest.mark.parametrize("change", [ImageOps.invert, ImageOps.flip, lambda picture: picture.rotate(180)])
+def test_inverted_and_upside_down_pictures_are_flagged(model, rendered, change):
+    """Under every corruption that leaves the whole picture."""
+    names = [name for name in BUNDLE.manifest.corruptions if not Corruption.named(name).masks]
+    samples = corrupted(rendered[1], np.resize(names, len(rendered[1])))
+    results = model.predict_batch(change(Image.fromarray(sample.pixels)) for sample in samples)
+    assert np.mean([result.in_domain for result in results]) <= 0.05
+
+
+def test_blobs_are_flagged(model):
+    results = model.predict_batch(blobs(np.random.default_rng(0), 200))
+    assert np.mean([result.in_domain for result in results]) <= 0.05
 
 
 def test_a_vehicle_nearer_than_any_known_gets_an_open_end(model):
