@@ -42,9 +42,7 @@ class Detector:
         self.mean = mean.astype(np.float32)
         self.whitening = whitening.astype(np.float32)
         self.penalty = None if penalty is None else Penalty(*(part.astype(np.float32) for part in penalty))
-        # A dot product with ones is NumPy's quickest sum.
-        self._ones = np.ones(whitening.shape[1], np.float32)
-        self._penalty_ones = np.ones(0 if penalty is None else len(penalty.bias), np.float32)
+        self._ones = np.ones(0 if penalty is None else len(penalty.bias), np.float32)  # for the quickest sum
         self._references: list[list[float]] = [np.sort(scores).tolist() for scores in references]
         # Format 1 may hold under 99 distances. No p-value is then as small as the level, so the largest is the limit.
         self.limit = max(
@@ -59,18 +57,21 @@ class Detector:
         return np.linalg.norm(self.whitened(summaries), axis=-1)
 
     def score(self, summaries: Floats) -> Floats:
-        """[..., G] -> [...]."""
+        """[G] -> one score, or [n, G] -> [n]."""
         white = self.whitened(summaries)
-        squared = (white * white).dot(self._ones)
+        squared = white.dot(white) if white.ndim == 1 else np.einsum("ng,ng->n", white, white)
         if self.penalty is None:
             return squared**0.5
         weights, bias, curvature = self.penalty
         terms = white.dot(weights) + bias - squared[..., None] * curvature
-        return squared**0.5 + np.maximum(terms, _ZERO).dot(self._penalty_ones)
+        return squared**0.5 + np.maximum(terms, _ZERO).dot(self._ones)
 
     def p_value(self, score: float) -> float:
         """For an in-domain frame, the chance of a p-value of at most p is at most p."""
-        return max(1 - bisect_left(scores, score) / (len(scores) + 1) for scores in self._references)
+        largest = 0.0
+        for scores in self._references:
+            largest = max(largest, 1 - bisect_left(scores, score) / (len(scores) + 1))
+        return largest
 
     def encode(self) -> bytes:
         file = io.BytesIO()
@@ -86,7 +87,9 @@ class Detector:
             penalty = Penalty(*map(arrays.pop, Penalty._fields)) if "weights" in arrays else None
             mean, whitening, *references = arrays.values()
             detector = Detector(mean, whitening, references, penalty)
-            detector.p_value(float(detector.score(np.zeros(length, np.float32))))
+            detector.score(np.zeros(length, np.float32))
+            if not references:
+                raise ValueError("no reference scores")
         except MemoryError:
             raise
         except Exception as error:  # NumPy and zipfile raise many types on damaged data
