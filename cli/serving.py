@@ -54,8 +54,11 @@ def _factor_row(factor: "Factor", promise: "Promise", reported: bool) -> tuple[s
 
 
 def _input_row(side_input: "SideInput", by_name: bool) -> tuple[str, ...]:
-    given = "by name" if by_name else "by the box, as a share of the frame"
-    return side_input.name, given, _between(*side_input.span), _between(*side_input.allowed)
+    least, most = side_input.allowed
+    if by_name:
+        return side_input.name, "by name", _between(*side_input.span), _between(least, most)
+    shares = _between(max(least, 0), min(most, 1))
+    return side_input.name, "by the box, as a share of the frame", _between(*side_input.span), shares
 
 
 def inspect(bundle: options.BundleName, as_json: options.Json = False) -> None:

@@ -27,11 +27,6 @@ def ends(result):
     return np.stack([result.lower, result.point, result.upper])
 
 
-def distance(model, first, second):
-    """The largest move of any end, as a share of its factor's range."""
-    return np.max(np.abs(ends(first) - ends(second)) / [factor.range for factor in model.factors])
-
-
 # How far one engine's ends may be from another's, in interval widths. fp32 keeps to the padding of served ends,
 # and the others to the limits of `semint verify`.
 WIDTHS_APART = {"fp32": TOLERANCE, "fp16": 0.05, "bf16": 0.1, "int8": 0.25}
