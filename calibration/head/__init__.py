@@ -126,7 +126,7 @@ class _Fit:
         knots = np.quantile(rows.point, KNOTS)
         bends = np.maximum(rows.point[:, None] - knots, 0)
         features = [bends, np.log(np.maximum(own, own_floor)), hardness, tuning.summaries @ leading, terms]
-        prior, directions = prior_and_directions(rows.point, leading.shape[1], terms)
+        prior, directions = prior_and_directions(rows, leading.shape[1], terms)
         shape = fit_shape(rows, np.column_stack(features), prior, directions, least)
         balance = balanced(rows, shape.held_out, hardness, float(np.ptp(ends)), least, missed)
 

@@ -44,10 +44,10 @@ def fit_hardness(
     return fit.weights, fit.bias - clean, np.maximum(fit.held_out - clean, 0)
 
 
-def prior_and_directions(point: Floats, components: int, terms: Floats) -> tuple[Floats, Floats]:
+def prior_and_directions(rows: Rows, components: int, terms: Floats) -> tuple[Floats, Floats]:
     """For `fit_shape`: the prior weights of the features [F, 2], and the ways in which they may move [D, F, 2]."""
     own = len(KNOTS)
-    bends = np.repeat(0.5 * unit_scales(point[:, None]), own)
+    bends = np.repeat(0.5 * unit_scales(rows.point[:, None]), own)
     # How far each feature may move both sides together, and apart.
     together = np.r_[bends, 0, 0, 2, np.full(components, 0.3), 0.1 * unit_scales(terms)]
     apart = np.r_[bends, 0, 0, 0.5, np.full(components, 0.3), 0.05 * unit_scales(terms)]
@@ -58,4 +58,7 @@ def prior_and_directions(point: Floats, components: int, terms: Floats) -> tuple
         np.diag(apart)[apart > 0, :, None] * [-1, 1],
         [same, 0.5 * same[:, ::-1]],
     ]
-    return _OWN_POWER * same, np.concatenate(directions)
+    prior = _OWN_POWER * same
+    if rows.factor.widening == "log":  # the point's size is part of that scale
+        prior[0] = _OWN_POWER - 1
+    return prior, np.concatenate(directions)

@@ -32,11 +32,22 @@ class _Activation(NamedTuple):
     rank: int
     axis: int  # of the channels
     channels: int
+    height: int  # 0 unless it is a convolution's map
 
-    def pooled(self, editor: Editor) -> str:
-        """[n, channels]: the mean over the picture."""
+    def halves(self, editor: Editor, count: int) -> str:
+        """[n, 2 * count]: the first channels' means over the top half and over the bottom, which tell up from down."""
+        middle = self.height // 2
+        parts = [
+            editor.add("Slice", self.name, [0, start], [count, stop], [1, 2])
+            for start, stop in ((0, middle), (middle, self.height))
+        ]
+        return editor.add("Concat", *(editor.add("ReduceMean", x, [2, 3], keepdims=0) for x in parts), axis=1)
+
+    def pooled(self, editor: Editor, start: int, stop: int) -> tuple[str, int]:
+        """The means over the picture of those channels from `start` to `stop` that exist, and their number."""
         axes = [axis for axis in range(1, self.rank) if axis != self.axis]
-        return editor.add("ReduceMean", self.name, axes, keepdims=0) if axes else self.name
+        means = editor.add("ReduceMean", self.name, axes, keepdims=0) if axes else self.name
+        return editor.columns(means, start, stop), min(self.channels, stop) - start
 
 
 @dataclass(frozen=True)
@@ -127,7 +138,7 @@ class Network:
         return editor.finish(inputs, {name: (TensorProto.FLOAT, shape) for name, shape in outputs.items()})
 
     @cached_property
-    def _taps(self) -> list[_Activation]:
+    def _taps(self) -> tuple[_Activation, _Activation]:
         """What the middle layer reads, and what the last one does.
 
         The middle tells a spoilt picture, which later layers have learnt to ignore. The last tells a strange subject.
@@ -154,7 +165,8 @@ class Network:
         for node, single, double in zip(kinds.values(), one, two, strict=True):
             if len(single) > 1 and (single[0], double[0]) == (1, 2):
                 axis = 1 if node.op_type == "Conv" else len(single) - 1
-                found.append(_Activation(node.input[0], len(single), axis, single[axis]))
+                height = single[2] if node.op_type == "Conv" and len(single) == 4 else 0
+                found.append(_Activation(node.input[0], len(single), axis, single[axis], height))
         if not found:
             raise InputError(
                 "no layer of the model has the batch as its first axis, as the domain check needs"
@@ -162,21 +174,11 @@ class Network:
         spatial = [
             activation for activation in found if activation.rank > 2 and activation.channels > 3
         ] or found
-        return list(dict.fromkeys([spatial[len(spatial) // 2], found[-1]]))
+        return spatial[len(spatial) // 2], found[-1]
 
     @property
     def _reads_boxes(self) -> bool:
         return bool(self.inputs) and self.inputs[0].name == BOX[0]
-
-    @property
-    def summary_length(self) -> int:
-        """How many activations the domain check reads."""
-        return sum(min(tap.channels, _SUMMARY_CHANNELS) for tap in self._taps) + self._reads_boxes
-
-    @property
-    def activation_count(self) -> int:
-        """How many the head reads: those, and then more of the last layer's."""
-        return self.summary_length + max(min(self._taps[-1].channels, _HEAD_CHANNELS) - _SUMMARY_CHANNELS, 0)
 
     def _values(self, editor: Editor) -> str:
         """[n, M]: every output, side by side."""
@@ -186,15 +188,37 @@ class Network:
         ]
         return editor.add("Concat", *flat, axis=1)
 
-    def _activations(self, editor: Editor) -> list[str]:
-        pooled = [tap.pooled(editor) for tap in self._taps]
-        parts = [editor.columns(each, 0, _SUMMARY_CHANNELS) for each in pooled]
-        if self._reads_boxes:  # stretching a crop hides its box's proportions
+    def _summary(self, editor: Editor) -> list[tuple[str, int]]:
+        """What the domain check reads, in parts, each with its length."""
+        middle, last = self._taps
+        parts = []
+        if middle.height > 1:
+            count = min(middle.channels, _SUMMARY_CHANNELS // 2)
+            parts.append((middle.halves(editor, count), 2 * count))
+        elif middle != last:
+            parts.append(middle.pooled(editor, 0, _SUMMARY_CHANNELS))
+        if middle != last or not parts:
+            parts.append(last.pooled(editor, 0, _SUMMARY_CHANNELS))
+        if self.inputs and self.inputs[0].name == BOX[0]:  # stretching a crop hides its box's proportions
             sizes = editor.add("Log", editor.add("Clip", editor.columns(SIDE_INPUT, 2, 4), 1e-4, 1.0))
-            parts.append(editor.add("MatMul", sizes, [[-1.0], [1.0]]))
-        if self.activation_count > self.summary_length:
-            parts.append(editor.columns(pooled[-1], _SUMMARY_CHANNELS, _HEAD_CHANNELS))
+            parts.append((editor.add("MatMul", sizes, [[-1.0], [1.0]]), 1))
         return parts
+
+    def _activations(self, editor: Editor) -> list[tuple[str, int]]:
+        """What the head reads: the summary, and then more of the last layer."""
+        parts = self._summary(editor)
+        last = self._taps[1]
+        if last.channels > _SUMMARY_CHANNELS:
+            parts.append(last.pooled(editor, _SUMMARY_CHANNELS, _HEAD_CHANNELS))
+        return parts
+
+    @property
+    def summary_length(self) -> int:
+        return sum(length for _, length in self._summary(self._start()))
+
+    @property
+    def activation_count(self) -> int:
+        return sum(length for _, length in self._activations(self._start()))
 
     def graph(self, columns: Sequence[Sequence[int]]) -> onnx.ModelProto:
         """Quantiles and then activations, ready for a head. A factor with only a point has it three times."""
@@ -207,5 +231,6 @@ class Network:
         point = editor.add("Mul", editor.add("Add", *map(pick, middle_columns(columns))), 0.5)
         lower = pick([own[0] for own in columns])
         upper = pick([own[-1] for own in columns])
-        editor.add("Concat", lower, point, upper, *self._activations(editor), axis=1, out=OUTPUT)
+        activations = [name for name, _ in self._activations(editor)]
+        editor.add("Concat", lower, point, upper, *activations, axis=1, out=OUTPUT)
         return self._finish(editor, {OUTPUT: ["batch", 3 * len(columns) + self.activation_count]})
