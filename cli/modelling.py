@@ -39,6 +39,14 @@ def train(
     data: Annotated[
         list[Path] | None, Option(metavar="DIR", help="Where a run's labelled folder is now. Repeatable.")
     ] = None,
+    backbone: Annotated[
+        str | None,
+        Option(metavar="NAME|none", help="A pretrained network, by timm's name. By default, chosen to suit."),
+    ] = None,
+    teacher: Annotated[
+        str | None,
+        Option(metavar="NAME|BUNDLE|none", help="A large model to learn from. By default, chosen to suit."),
+    ] = None,
     units: options.Units = None,
     limits: options.Limits = None,
     clip_frames: options.ClipFrames = None,
@@ -47,7 +55,7 @@ def train(
     settings: options.Settings = None,
 ) -> None:
     """Train a quantile encoder on a labelled folder, or on a generator, which is trained or read first."""
-    ready = _training().train(
+    run = _training().train(
         source,
         out,
         settings or (),
@@ -55,13 +63,15 @@ def train(
         inputs=inputs or (),
         unlabelled=unlabelled,
         data=data,
+        backbone=backbone,
+        teacher=teacher,
         units=options.by_name(units),
         limits=options.limits_by_name(limits),
         clip_frames=clip_frames,
         generator=generator,
         without=without or (),
     )
-    if ready:
+    if run.ready:
         tell(f"Trained. Next: semint export {out} --out BUNDLE")
     else:
         tell(

@@ -6,28 +6,23 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..runtime.bundle.factors import Factor
 from ..training.networks.encoder import Encoder
+from ..training.networks.folding import fold_batch_norms
 from ..training.networks.stylegan import Generator, to_pixels
 
 
-def folded(encoder: Encoder, dtype: torch.dtype) -> Encoder:
-    """A copy whose backbone is in `dtype`, with batch norms folded first: their variances overflow fp16."""
+def folded(encoder: Encoder) -> Encoder:
+    """A copy with its batch norms folded in. Their variances would overflow fp16."""
     encoder = copy.deepcopy(encoder).eval()
-    for parent in list(encoder.backbone.modules()):
-        children = list(parent.named_children())
-        for (name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(parent, name, fuse_conv_bn_eval(conv, norm))
-                setattr(parent, norm_name, nn.Identity())
-    encoder.backbone.to(dtype)
+    fold_batch_norms(encoder)
     return encoder
 
 
 class EncoderGraph(nn.Module):
-    """uint8 [n, H, W, C] -> a row as `OutputLayout` describes it, with the quantiles in each factor's unit."""
+    """uint8 [n, H, W, C], and any side inputs [n, S] -> a row as `OutputLayout` describes it, with the
+    quantiles in each factor's unit."""
 
     def __init__(self, encoder: Encoder, factors: Sequence[Factor]) -> None:
         super().__init__()
@@ -36,28 +31,32 @@ class EncoderGraph(nn.Module):
         scale, offset = torch.tensor(
             [(f.scale, f.offset) if f.kind == "channel" else (1.0, 0.0) for f in factors]
         ).T
-        self.gain = nn.Buffer((encoder.deviation[encoder.channels] * scale).repeat(3))
-        self.shift = nn.Buffer((encoder.mean[encoder.channels] * scale + offset).repeat(3))
+        self.scale = nn.Buffer(scale.repeat(3))
+        self.offset = nn.Buffer(offset.repeat(3))
         limit = torch.finfo(torch.float32).max
         limits = torch.tensor([(max(f.least, -limit), min(f.most, limit)) for f in factors])
         self.least, self.most = (nn.Buffer(end.clone()) for end in limits.T)
         # [below, above] -> offsets of [lower, point, upper]. A negative scale swaps the ends.
-        rising, falling, zero = (scale > 0).float().diag(), (scale < 0).float().diag(), (0 * scale).diag()
+        rising = (scale > 0).float().diag()
+        falling = (scale < 0).float().diag()
+        zero = torch.zeros_like(rising)
         self.ends = nn.Buffer(
             torch.cat([torch.cat([-rising, zero, -falling], 1), torch.cat([falling, zero, rising], 1)])
         )
 
-    def forward(self, frames: Tensor) -> Tensor:
-        estimate, count = self.encoder(frames), len(self.least)
+    def forward(self, frames: Tensor, inputs: Tensor | None = None) -> Tensor:
+        estimate = self.encoder(frames, inputs)
         quantiles = (
             torch.cat([estimate.point] * 3, 1) + torch.cat([estimate.below, estimate.above], 1) @ self.ends
         )
-        quantiles = self.encoder.unwarped(quantiles) * self.gain + self.shift
+        quantiles = self.encoder.unwarped(quantiles, inputs) * self.scale + self.offset
         # A point past a limit is brought back, and its quantiles with it.
-        lower, point, upper = quantiles.split(count, 1)
+        lower, point, upper = quantiles.split(len(self.least), 1)
         held = point.maximum(self.least).minimum(self.most)
-        rest = [estimate.summary] + [estimate.features] * (self.encoder.spec.style_dim > 0)
-        return torch.cat([lower + (held - point), held, upper + (held - point), *rest], 1)
+        row = [lower + (held - point), held, upper + (held - point), estimate.summary]
+        if self.encoder.spec.style_dim:
+            row.append(estimate.features)
+        return torch.cat(row, 1)
 
 
 class HeadGraph(nn.Module):
@@ -71,7 +70,8 @@ class HeadGraph(nn.Module):
         self.weight = nn.Buffer(encoder.point.weight[:count][varying].detach() * deviation[:, None])
         self.bias = nn.Buffer(encoder.point.bias[:count][varying].detach() * deviation)
         self.place = nn.Buffer((varying.cumsum(0) - 1).clamp(min=0))
-        self.varying, self.mean = nn.Buffer(varying.float()), nn.Buffer(encoder.mean[:count].clone())
+        self.varying = nn.Buffer(varying.float())
+        self.mean = nn.Buffer(encoder.mean[:count].clone())
 
     def forward(self, features: Tensor) -> Tensor:
         return (
@@ -95,7 +95,8 @@ class GeneratorGraph(nn.Module):
 
     def __init__(self, generator: Generator, dtype: torch.dtype) -> None:
         super().__init__()
-        self.generator, self.dtype = generator, dtype
+        self.generator = generator
+        self.dtype = dtype
 
     def forward(self, styles: Tensor) -> Tensor:
         return to_pixels(self.generator.synthesize(styles, self.dtype))

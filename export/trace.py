@@ -9,22 +9,23 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from onnxscript import optimizer
 from torch import Tensor, nn
 
-from ..runtime.bundle.graphs import INPUT, OUTPUT
+from ..runtime.bundle.graphs import INPUT, OUTPUT, SIDE_INPUT
 from .quiet import quiet
 
 OPSET = 18
 IR_VERSION = 8  # the first with opset 18, which the oldest supported engines read
 
 
-def trace(module: nn.Module, example: Tensor) -> onnx.ModelProto:
-    """A graph of one input and one output, with a dynamic batch. `example` needs two rows or more."""
+def trace(module: nn.Module, example: Tensor, inputs: Tensor | None = None) -> onnx.ModelProto:
+    """A graph of one output, with a dynamic batch. `example`, and any side `inputs`, need two rows or more."""
+    examples = {INPUT: example} if inputs is None else {INPUT: example, SIDE_INPUT: inputs}
     with quiet(), torch.no_grad():
         program = torch.onnx.export(
             module.eval(),
-            (example,),
-            input_names=[INPUT],
+            tuple(examples.values()),
+            input_names=list(examples),
             output_names=[OUTPUT],
-            dynamic_shapes=({0: "batch"},),
+            dynamic_shapes=[{0: "batch"}] * len(examples),
             opset_version=OPSET,
             dynamo=True,
             optimize=False,

@@ -63,6 +63,8 @@ def _manifest(trained: Trained) -> Manifest:
         generator=sizes,
         networks=json.loads(json.dumps(networks)),
         factors=trained.factors,
+        inputs=trained.inputs,
+        needs_box=trained.needs_box,
         corruptions=trained.corruptions,
         promise=(LABELS_PROMISE if config.data else Promise()).model_copy(update={"camera": config.camera}),
         clip_frames=config.clip_frames if config.data else None,
@@ -109,7 +111,7 @@ def _generator_graphs(generator: Generator, encoder: Encoder, half: bool) -> Ite
 def _encoder_graph(trained: Trained, examples: Examples) -> onnx.ModelProto:
     """In fp32, with the network's own spreads."""
     rows = [torch.from_numpy(part) for part in next(examples.batches(len(examples))).values()]
-    model = trace(EncoderGraph(folded(trained.encoder, torch.float32), trained.factors), *rows)
+    model = trace(EncoderGraph(folded(trained.encoder), trained.factors), *rows)
     expected = EncoderGraph(trained.encoder, trained.factors)(*rows).numpy()
     check_values("encoder.fp32.onnx", run_encoder(model, examples), expected, FP32_ERROR)
     return model

@@ -1,12 +1,13 @@
 """Networks and training, in PyTorch."""
 
 from .checkpoints.generators import load_generator, save_generator
+from .command import train
 from .config import Config, read_config
 from .factors.discover import discover
 from .factors.finding import Finding
 from .factors.invert import invert
 from .networks.stylegan import Generator, GeneratorSpec
-from .run import train
+from .run import Run
 from .saved import Trained, open_run
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Finding",
     "Generator",
     "GeneratorSpec",
+    "Run",
     "Trained",
     "discover",
     "invert",

@@ -37,9 +37,23 @@ _PATHS = {
     "encoder": ("weights", "identity_weights", "vgg_weights"),
 }
 IMAGENET = "imagenet"
+AUTO = "auto"
+NONE = "none"
+LOCAL = "local-dir:"
+"""timm's prefix for a folder that holds a model's config.json and weights."""
 
 
 class EncoderConfig(Schedule):
+    """`backbone` and `teacher` are timm's names, "none" or "auto", and a teacher may be a bundle's folder.
+
+    With a `backbone` of any of these, the settings that are not given follow it. A teacher reads at most
+    `taught` pictures. With labels and a generator, the styles are learnt afterwards in `style_steps`.
+    """
+
+    backbone: Annotated[str, Field(min_length=1)] | None = None
+    teacher: Annotated[str, Field(min_length=1)] | None = None
+    taught: Annotated[int, Field(ge=100)] = 12_000
+    style_steps: PositiveInt | None = 1000
     size: Side | tuple[Side, Side] | None = None
     fit: Literal["crop", "stretch"] | None = None
     epochs: PositiveInt | None = None
@@ -67,7 +81,18 @@ class EncoderConfig(Schedule):
             raise ValueError(
                 "the identity loss needs identity_weights, an IR-SE50 file: give it, or set identity = 0"
             )
+        resnet = ("depth", "widths", "stem", "weights")
+        changed = [name for name in resnet if getattr(self, name) != EncoderConfig.model_fields[name].default]
+        if self.pretrained and changed:
+            raise ValueError(
+                f"{changed[0]} describes a ResNet, and the backbone is {self.backbone}: leave one out"
+            )
         return self
+
+    @property
+    def pretrained(self) -> str | None:
+        """The backbone's name, if it is one of timm's."""
+        return None if self.backbone in (AUTO, NONE) else self.backbone
 
 
 class DataConfig(Record):
@@ -112,6 +137,10 @@ class Config(Record):
             raise ValueError("give a [generator], or a labelled folder as [data]")
         if self.data and (self.factors or (self.generator and self.generator.checkpoint is None)):
             raise ValueError("with [data], the factors are its labels, and a generator is a checkpoint")
+        if self.data is None and self.encoder.teacher not in (None, AUTO, NONE):
+            raise ValueError(
+                "a teacher needs a labelled folder: a generator's pictures have their truth already"
+            )
         if self.generator and self.generator.scene and self.factors:
             raise ValueError("a scene has factors of its own: leave out `factors`")
         if isinstance(self.factors, tuple):
@@ -152,7 +181,21 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             table[key] = _resolved(folder, value)
         elif isinstance(value, list):
             table[key] = [_resolved(folder, each) if isinstance(each, str) else each for each in value]
+    if isinstance(encoder := settings.get("encoder"), dict):
+        for key in ("backbone", "teacher"):
+            if isinstance(encoder.get(key), str):
+                encoder[key] = _network_name(folder, encoder[key])
     return settings
+
+
+def _network_name(folder: Path, name: str) -> str:
+    """A keyword, one of timm's names, a bundle's folder, or a folder of timm's with its prefix."""
+    if name.lower() in ("", AUTO, NONE):
+        return name.lower()
+    path = Path(_resolved(folder, name.removeprefix(LOCAL)))
+    if (path / "config.json").is_file():
+        return f"{LOCAL}{path}"
+    return str(path) if path.is_dir() else name.removeprefix("timm/")
 
 
 def _resolved(folder: Path, path: str) -> str:

@@ -1,8 +1,9 @@
-"""`train`: a generator if there is one, and then the encoder, each resumed from what the run's folder holds."""
+"""A run's stages: a generator if there is one, and then the encoder, each resumed from what its folder holds."""
 
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,96 +12,67 @@ import torch
 
 from ..data.dataset import Role, Row
 from ..data.ledger import Ledger
-from ..data.sources import Locations, listed
-from ..data.spans import declared_factors, with_spans
+from ..data.sources import listed
+from ..data.spans import declared_factors, needs_box, with_spans
 from ..data.split import Split
 from ..runtime.bundle.atomic import write_file
 from ..runtime.bundle.factors import Factor
-from ..runtime.bundle.folder import Location
+from ..runtime.bundle.manifest import Preprocessing
 from ..runtime.errors import InputError
+from .blending import blend
 from .checkpoints.generators import load_generator, save_generator
 from .checkpoints.weights import save_weights
-from .config import PRESETS, Config, DataConfig, read_config
+from .config import NONE, Config, DataConfig
 from .factors.labels import illustrated, read_split, usual_size
 from .factors.latent import LatentSpace
 from .factors.resolve import SCENES, resolve_factors
 from .loops.adversarial import train_adversarially
-from .loops.devices import process_group, rank, wait_for_all
+from .loops.devices import rank, wait_for_all
 from .loops.fit import fit_generator, psnr
-from .loops.regression import train_encoder
+from .loops.labelled import labelled_encoder, train_on_labels
+from .loops.regression import add_styles, train_on_generator
 from .loops.settings import GeneratorConfig
 from .loops.stage import Stage
-from .networks.encoder import STRIDE
+from .networks.encoder import Encoder
+from .networks.spec import STRIDE
 from .networks.stylegan import Generator
 from .photos import split_photos
 from .pictures import contact_sheet, draw
+from .recipe import with_recipe
+from .resuming import check_same_rows, has_begun
 from .saved import (
     ENCODER,
     GENERATOR,
     LEDGER,
-    RUN,
+    TEACHER,
     RunFile,
     preprocessing,
     read_run_file,
     save_run_file,
     saved_ledger,
 )
-
-_SETTINGS = {
-    "generator": ("seed", "generator"),
-    "encoder": ("seed", "generator", "data", "encoder", "factors", "ffhq_config_f", "corruptions", "camera"),
-}
-"""What each stage depends on."""
+from .teaching.lessons import prepare_lessons
+from .teaching.teachers import check_teaches, open_teacher, teaching_bundle
 
 log = logging.getLogger(__name__)
 
 
-def _has_begun(folder: Path, stage: str) -> bool:
-    return any(folder.glob(f"{stage}.*"))
+@dataclass(frozen=True)
+class Run:
+    """A run's `folder`, and the `config` that it was trained with, in which nothing is left to "auto".
 
+    It is true if it is `ready` to export, and may be given wherever a run's path is wanted.
+    """
 
-def _with_saved_defaults(config: Config, saved: Config) -> Config:
-    """A run goes on with the defaults that it began with."""
-    kept = {
-        name: getattr(saved, name) for name in {"camera_without", "clip_frames"} - config.model_fields_set
-    }
-    if "refit" not in config.encoder.model_fields_set:
-        kept["encoder"] = config.encoder.model_copy(update={"refit": saved.encoder.refit})
-    return config.model_copy(update=kept)
+    folder: Path
+    config: Config
+    ready: bool
 
+    def __bool__(self) -> bool:
+        return self.ready
 
-def _continued(folder: Path, config: Config) -> Config:
-    """Check that `config` starts a run here, or continues the one here. A stage not yet begun may change."""
-    if not (folder / RUN).exists():
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise InputError(f"{folder} exists and is not a training run: choose another --out")
-        return config
-    saved = read_run_file(folder).config
-    begun = [stage for stage in _SETTINGS if _has_begun(folder, stage)]
-    if "encoder" in begun:
-        config = _with_saved_defaults(config, saved)
-    if saved.data and config.data:  # folders may move, and their rows are compared later
-        places = {"folder": config.data.folder, "unlabelled": config.data.unlabelled}
-        saved = saved.model_copy(update={"data": saved.data.model_copy(update=places)})
-    if changed := sorted(
-        {name for s in begun for name in _SETTINGS[s] if getattr(saved, name) != getattr(config, name)}
-    ):
-        raise InputError(
-            f"{folder} was trained with other settings for {', '.join(changed)}: go on with those by "
-            f"`semint train {folder} --out {folder}`, or choose another --out"
-        )
-    return config
-
-
-def _check_same_rows(folder: Path, rows: Split, ledger: Ledger, digest: str | None) -> None:
-    """A stage that has begun goes on with the rows that it began on. Some runs know only their pictures."""
-    same_pictures = all(ledger.role_of(row) is not None for row in rows.rows) and not ledger.missing_from(
-        rows.rows
-    )
-    if not (same_pictures if digest is None else digest == rows.digest):
-        raise InputError(
-            f"the pictures, their labels or their clips have changed since {folder} began: choose another --out"
-        )
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
 
 def _record(folder: Path, ledger: Ledger) -> None:
@@ -111,14 +83,19 @@ def _record(folder: Path, ledger: Ledger) -> None:
 
 
 def _labelled_rows(folder: Path, config: Config, data: DataConfig, factors: Sequence[Factor]) -> Split:
-    if not _has_begun(folder, "encoder"):
-        return read_split(config, data, factors, Ledger())
+    if not has_begun(folder, "encoder"):
+        teacher = teaching_bundle(config.encoder)
+        ledger = Ledger.of(teacher).for_student() if teacher else Ledger()
+        rows = read_split(config, data, factors, ledger)
+        if teacher:
+            check_teaches(teacher, factors, rows.inputs)
+        return rows
     for path in listed(data.folder):
         if not path.is_dir():
             raise InputError(f"the run's labelled folder {path} is gone: say where it is now with --data DIR")
     ledger = saved_ledger(folder)
     rows = read_split(config, data, factors, ledger)
-    _check_same_rows(folder, rows, ledger, read_run_file(folder).split)
+    check_same_rows(folder, rows, ledger, read_run_file(folder).split)
     return rows
 
 
@@ -139,7 +116,7 @@ def _make_generator(folder: Path, config: Config, settings: GeneratorConfig, sta
         clip_frames = 1 if too_late else config.clip_frames
         photos = split_photos(Path(settings.images), ledger, clip_frames, config.seed, not too_late)
         if ledger:
-            _check_same_rows(folder, photos, ledger, None)
+            check_same_rows(folder, photos, ledger, None)
         _record(folder, photos.ledger)
         return train_adversarially([row.file for row in photos.rows_of(Role.TRAIN)], settings, stage)
     assert settings.checkpoint is not None
@@ -160,113 +137,81 @@ def _generator(folder: Path, config: Config, settings: GeneratorConfig, stage: S
     return load_generator(folder)
 
 
-def _input_size(config: Config, generator: Generator | None, entries: Sequence[Row]) -> tuple[int, int]:
+def _rules(config: Config, generator: Generator | None, training: Sequence[Row]) -> Preprocessing:
     size = config.encoder.size
-    if size is None and generator is not None and not entries:
+    if size is None and generator is not None and not training:
         size = min(max(generator.spec.resolution, STRIDE), 256)
-    return (size, size) if isinstance(size, int) else size or usual_size(entries)
+    if isinstance(size, int):
+        return preprocessing(config, size, size)
+    return preprocessing(config, *(size or usual_size(training, bool(config.encoder.pretrained))))
 
 
-def _source(source: Config | Locations, changes: dict[str, Any]) -> Config | str | Path:
-    """A folder is a run, whose own settings go on, or labelled pictures, which get the `labelled` preset."""
-    if isinstance(source, Config):
-        return source
-    paths = listed(source)
-    if not paths:
-        raise InputError("give a labelled folder, a TOML file, a run or a preset to train from")
-    path = paths[0]
-    alone = len(paths) == 1
-    first = source if isinstance(source, str | os.PathLike) else source[0]
-    is_preset = isinstance(first, str) and _is_preset(first)
-    if alone and (path / RUN).exists() and not is_preset:
-        return read_run_file(path).config
-    if not alone or (path.is_dir() and (changes.get("data") or not is_preset)):
-        if not changes.get("data", {}).get("factors"):
-            raise InputError(
-                f"{path} is a folder: name the columns of its truth.csv to learn, with --factor NAME"
-            )
-        folders = [*map(str, paths), *changes["data"].get("folder", ())]
-        changes["data"]["folder"] = folders if len(folders) > 1 else folders[0]
-        return "labelled"
-    return first if isinstance(first, str) else path
+def _stage(folder: Path, config: Config, name: str) -> Stage:
+    torch.manual_seed(config.seed)  # every process must start from the same weights
+    return Stage(folder / f"{name}.checkpoint", config.seed, config.checkpoint_seconds)
 
 
-def _is_preset(name: str) -> bool:
-    return (PRESETS / f"{name}.toml").is_file()
+def _learn_labels(
+    folder: Path,
+    config: Config,
+    rules: Preprocessing,
+    factors: Sequence[Factor],
+    rows: Split,
+    generator: Generator | None,
+) -> Encoder:
+    settings = config.encoder
+    alongside = None if settings.style_steps else generator
+    stage = _stage(folder, config, "encoder")
+    encoder = labelled_encoder(rules, factors, settings, rows, alongside, stage.checkpoint.exists())
+    lessons = None
+    if settings.teacher not in (None, NONE):
+        with closing(open_teacher(settings, rules, factors, rows.inputs)) as teacher:
+            lessons = prepare_lessons(teacher, encoder, factors, rows, settings.taught, folder / TEACHER)
+    taught = train_on_labels(encoder, config, rules, rows.rows_of(Role.TRAIN), lessons, alongside, stage)
+    blend(encoder, taught, factors, rows, config, rules)
+    if generator is None or settings.style_steps is None:
+        return encoder
+    return add_styles(
+        encoder, config, rules, generator, settings.style_steps, _stage(folder, config, "styles")
+    )
 
 
-def train(
-    source: Config | Locations,
-    out: Location,
-    settings: Sequence[str] = (),
-    *,
-    factors: Sequence[str] = (),
-    inputs: Sequence[str] = (),
-    data: Locations | None = None,
-    unlabelled: Locations | None = None,
-    units: Mapping[str, str] | None = None,
-    limits: Mapping[str, tuple[float, float]] | None = None,
-    clip_frames: int | None = None,
-    generator: Location | None = None,
-    without: Sequence[str] = (),
-) -> bool:
-    """Train into the folder `out`, resuming what is there.
-
-    `source` is a labelled folder or several, of which `factors` names the columns to learn; or a preset, a TOML
-    file, a `Config` or a run, whose labelled folders `data` replaces. `without` names parts of the camera
-    variation to leave out. Returns whether the run is ready to export: one with no factors yet
-    stops after its generator.
-    """
-    columns = {
-        "folder": list(map(str, listed(data))),
-        "unlabelled": list(map(str, listed(unlabelled))),
-        "factors": list(factors),
-        "inputs": list(inputs),
-        "units": units,
-        "limits": limits,
-    }
-    given = {
-        "data": {key: value for key, value in columns.items() if value},
-        "generator": generator and {"checkpoint": str(generator)},
-        "clip_frames": clip_frames,
-        "camera_without": [part.lower() for part in without],
-    }
-    changes = {key: value for key, value in given.items() if value or value == 0}
-    folder = Path(out)
-    config = _continued(folder, read_config(_source(source, changes), settings, changes))
-
-    def stage(name: str) -> Stage:
-        torch.manual_seed(config.seed)  # every process must start from the same weights
-        return Stage(folder / f"{name}.checkpoint", config.seed, config.checkpoint_seconds)
-
+def run_stages(folder: Path, config: Config) -> Run:
     rows = Split()
-    reported = []
-    if labels := config.data:
-        reported = declared_factors(labels.factors, labels.units, labels.limits)
-        rows = _labelled_rows(folder, config, labels, reported)
-        reported = with_spans(reported, rows.rows_of(Role.TRAIN))
+    factors = []
+    if data := config.data:
+        factors = declared_factors(data.factors, data.units, data.limits)
+        rows = _labelled_rows(folder, config, data, factors)
+        factors = with_spans(factors, rows.rows_of(Role.TRAIN))
+        if not has_begun(folder, "encoder"):
+            config = with_recipe(config, rows)
     training = rows.rows_of(Role.TRAIN)
-    with process_group():
-        wait_for_all()
-        if rank() == 0:
-            save_run_file(folder, RunFile(config=config, split=rows.digest))
-        if rows.rows:
-            _record(folder, rows.ledger)
-        if (folder / ENCODER).exists():
-            return True
-        wait_for_all()
-        drawing = config.generator and _generator(folder, config, config.generator, stage("generator"))
-        if drawing and not training:
-            reported = resolve_factors(config, drawing)
-        if not reported:
-            return False
-        rules = preprocessing(config, *_input_size(config, drawing, training))
-        encoder = train_encoder(config, rules, reported, drawing, training, stage("encoder"))
-        wait_for_all()
-        if rank() == 0:
-            if drawing and training:
-                reported = illustrated(reported, encoder, training, rules)
-            save_weights(
-                folder / ENCODER, encoder, encoder.spec, {"factors": [f.model_dump() for f in reported]}
-            )
-    return True
+    wait_for_all()
+    if rank() == 0:
+        save_run_file(folder, RunFile(config=config, split=rows.digest))
+    if rows.rows:
+        _record(folder, rows.ledger)
+    if (folder / ENCODER).exists():
+        return Run(folder, config, ready=True)
+    wait_for_all()
+    generator = None
+    if config.generator:
+        generator = _generator(folder, config, config.generator, _stage(folder, config, "generator"))
+    rules = _rules(config, generator, training)
+    if training:
+        encoder = _learn_labels(folder, config, rules, factors, rows, generator)
+    else:
+        assert generator is not None
+        factors = resolve_factors(config, generator)
+        if not factors:
+            return Run(folder, config, ready=False)
+        encoder = train_on_generator(config, rules, factors, generator, _stage(folder, config, "encoder"))
+    wait_for_all()
+    if rank() == 0:
+        if generator and training:
+            factors = illustrated(factors, encoder, training, rules)
+        described: dict[str, Any] = {"factors": [factor.model_dump() for factor in factors]}
+        if encoder.spec.reads_boxes:
+            described["needs_box"] = needs_box(rows)
+        save_weights(folder / ENCODER, encoder, encoder.spec, described)
+    return Run(folder, config, ready=True)

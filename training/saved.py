@@ -10,7 +10,7 @@ from pydantic import ConfigDict, ValidationError
 from ..data.ledger import Ledger
 from ..data.sources import listed
 from ..runtime.bundle.atomic import write_file
-from ..runtime.bundle.factors import Factor
+from ..runtime.bundle.factors import Factor, SideInput
 from ..runtime.bundle.folder import Location
 from ..runtime.bundle.manifest import Preprocessing
 from ..runtime.bundle.migration import encoder_from_1, factor_from_1
@@ -19,13 +19,15 @@ from ..runtime.errors import CheckpointError
 from .checkpoints.generators import load_generator
 from .checkpoints.weights import METADATA, read_weights, spec_from
 from .config import Config
-from .networks.encoder import Encoder, EncoderSpec
+from .networks.encoder import Encoder
+from .networks.spec import EncoderSpec
 from .networks.stylegan import Generator
 
 RUN = "run.json"
 LEDGER = "ledger.npz"
 GENERATOR = "generator.safetensors"
 ENCODER = "encoder.safetensors"
+TEACHER = "teacher"
 FORMAT = 3
 
 
@@ -56,6 +58,11 @@ class Trained:
     config: Config
     description: str
     ledger: Ledger = field(default_factory=Ledger)
+    needs_box: bool = False
+
+    @property
+    def inputs(self) -> tuple[SideInput, ...]:
+        return self.encoder.spec.side_inputs
 
     @property
     def rules(self) -> Preprocessing:
@@ -75,8 +82,10 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     config = content["config"]
     if content["format"] <= 1:  # which had no camera variation
         config = config | {"camera_without": ["all"]}
-    if content["format"] <= 2:  # which served the network's own spreads
-        config = config | {"encoder": config["encoder"] | {"refit": False}}
+    if (
+        content["format"] <= 2
+    ):  # which served the network's own spreads, and learnt styles together with labels
+        config = config | {"encoder": config["encoder"] | {"refit": False, "style_steps": None}}
     return content | {"format": FORMAT, "config": config}
 
 
@@ -129,9 +138,11 @@ def open_run(run: Location) -> Trained:
     state = read_weights(folder / ENCODER)
     try:
         described = state.pop(METADATA)
-        spec, factors = described["spec"], described["factors"]
+        spec = described["spec"]
+        factors = described["factors"]
         if "size" in spec:  # format 1, whose run.json may since have been rewritten
-            spec, factors = encoder_from_1(spec), map(factor_from_1, factors)
+            spec = encoder_from_1(spec)
+            factors = map(factor_from_1, factors)
         encoder = Encoder(spec_from(EncoderSpec, spec))
         encoder.load_state_dict(state)
         factors = tuple(map(Factor.model_validate, factors))
@@ -141,4 +152,5 @@ def open_run(run: Location) -> Trained:
         ) from error
     generator = load_generator(folder) if config.generator else None
     encoder = encoder.eval().requires_grad_(False)
-    return Trained(generator, encoder, factors, config, _description(config), saved_ledger(folder))
+    needs_box = described.get("needs_box", False)
+    return Trained(generator, encoder, factors, config, _description(config), saved_ledger(folder), needs_box)

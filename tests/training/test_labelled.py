@@ -21,6 +21,7 @@ from semint.training.photos import split_photos
 
 FACTORS = ["place", "glow", "lit"]
 SMALL = ["encoder.depth=10", "encoder.widths=[8,16,16,32]", "encoder.features=32", "encoder.batch=32"]
+QUICK = [*SMALL, "encoder.steps=20", "encoder.style_steps=20"]
 
 
 def write_frames(folder, clips, seed=0):
@@ -125,7 +126,11 @@ def test_probes_show_no_detail_of_the_users_frames(bundle):
 
 def test_with_a_generator_the_ends_are_drawn(frames, data, tmp_path):
     train(
-        frames, tmp_path / "run", [*SMALL, "encoder.steps=20"], factors=["place"], generator=data / "psp.pt"
+        frames,
+        tmp_path / "run",
+        QUICK,
+        factors=["place"],
+        generator=data / "psp.pt",
     )
     model = load(export(tmp_path / "run", tmp_path / "bundle", precisions=["fp32"]).folder)
     lower, point, upper = map(np.asarray, model.render(model.predict(frames / "0-0.png"), "place"))
@@ -162,19 +167,19 @@ def test_frames_beyond_the_cache_pass_through_it(frames, bundle, monkeypatch):
         bundle.manifest.preprocessing,
     )
     monkeypatch.setattr(batches, "CACHE_BYTES", 20 * np.prod(rules.shape))
-    cache, places = batches.LabelledBatches(entries, rules, 16, 0), set()
+    cache, places = batches.RowBatches(entries, rules, 16, 0), set()
     for _ in range(60):
         cache.refresh()
-        places.update(cache()[1][:, 0].tolist())
+        places.update(cache()[1].tolist())
     assert len(cache._pictures) == 20
-    assert places == {float(entry.truth[0]) for entry in entries}
+    assert places == set(range(100))
 
 
 def test_the_encoders_step_reads_nothing_back(frames, data, tmp_path):
     with replayable_stages() as checked:
         train(frames, tmp_path / "a", [*SMALL, "encoder.steps=9"], factors=FACTORS, generator=data / "psp.pt")
         train("road", tmp_path / "b", [*SMALL, "encoder.batch=12", "encoder.steps=9", "generator.batch=2"])
-    assert checked == ["encoder", "generator", "encoder"]
+    assert checked == ["encoder", "styles", "generator", "encoder"]
 
 
 def test_a_learnt_generator_is_calibrated_on_real_pictures_or_refused(tiny_run, tiny, tmp_path):

@@ -11,9 +11,10 @@ from semint.runtime import CheckpointError, InputError
 from semint.training import load_generator, open_run, read_config, train
 from semint.training.config import EncoderConfig
 from semint.training.loops.losses import pinball
-from semint.training.networks.encoder import Encoder, EncoderSpec
+from semint.training.networks.encoder import Encoder
 from semint.training.networks.perceptual import Identity, Lpips, PictureLoss
-from semint.training.networks.pretrained import load_backbone
+from semint.training.networks.pretrained import load_resnet
+from semint.training.networks.spec import EncoderSpec
 
 
 def test_presets_settings_and_inheritance(tmp_path):
@@ -83,7 +84,7 @@ def test_imagenet_weights_keep_their_normalisation(tmp_path):
     safetensors.torch.save_file(
         source.backbone.state_dict() | {"fc.bias": torch.ones(1)}, tmp_path / "resnet"
     )
-    load_backbone(target, str(tmp_path / "resnet"))
+    load_resnet(target.backbone, target.spec, str(tmp_path / "resnet"))
     pixels = torch.rand(1, 4, 64, 64) * 255
     normalised = (pixels[:, :3] / 255 - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor(
         [0.229, 0.224, 0.225]
@@ -94,7 +95,8 @@ def test_imagenet_weights_keep_their_normalisation(tmp_path):
     )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     with pytest.raises(CheckpointError, match="not a ResNet-18"):
-        load_backbone(Encoder(EncoderSpec(64, 64, 4, (0,))), str(tmp_path / "resnet"))
+        wide = Encoder(EncoderSpec(64, 64, 4, (0,)))
+        load_resnet(wide.backbone, wide.spec, str(tmp_path / "resnet"))
 
 
 @pytest.fixture(scope="module")

@@ -123,7 +123,7 @@ def _unpickle(path: Path) -> Any:
 
 def out_of_memory(error: Exception) -> bool:
     """PyTorch and safetensors report a failed allocation as a RuntimeError or an OSError."""
-    words = r"can(no|')t allocate memory|not enough memory|bad_alloc|could not allocate"
+    words = r"can(no|')t allocate memory|not enough memory|out of memory|bad_alloc|could not allocate"
     return isinstance(error, MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))
 
 

@@ -22,6 +22,7 @@ from ..networks.encoder import Encoder
 
 _SHRINK = 0.6  # a camera's finest detail is mostly noise, and time goes with area
 _AREAS = 64 * 64, 128 * 96
+_PRETRAINED_AREA = 96 * 96  # its filters need things at about the size that they learnt
 
 log = logging.getLogger(__name__)
 
@@ -41,30 +42,32 @@ def read_split(config: Config, data: DataConfig, factors: Sequence[Factor], ledg
     return rows
 
 
-def usual_size(entries: Sequence[Row]) -> tuple[int, int]:
+def usual_size(rows: Sequence[Row], pretrained: bool) -> tuple[int, int]:
     """A width and a height in the pictures' or boxes' usual proportions, and small enough to be quick."""
-    sizes = [
-        row.box[2:] if row.box else picture_size(row)[::-1] for row in entries[:: len(entries) // 15 + 1]
-    ]
+    sizes = [row.box[2:] if row.box else picture_size(row)[::-1] for row in rows[:: len(rows) // 15 + 1]]
     size = np.median(sizes, 0)
-    size = size * math.sqrt(np.clip(_SHRINK**2 * size.prod(), *_AREAS) / size.prod())
+    area = _PRETRAINED_AREA if pretrained else np.clip(_SHRINK**2 * size.prod(), *_AREAS)
+    size = size * math.sqrt(area / size.prod())
     width, height = (16 * np.rint(size / 16).clip(2, 32)).astype(int).tolist()
     return width, height
 
 
 @torch.no_grad()
 def illustrated(
-    factors: Sequence[Factor], encoder: Encoder, entries: Sequence[Row], rules: Preprocessing
+    factors: Sequence[Factor], encoder: Encoder, rows: Sequence[Row], rules: Preprocessing
 ) -> list[Factor]:
     """Give each label the direction in which the styles move with it, while the other labels stay.
 
     Styles and labels are both as the encoder reads them from training frames.
     """
-    samples, styles, points = load_rows(entries[:: len(entries) // 4000 + 1], rules), [], []
-    while frames := [sample.frame for sample in islice(samples, 64)]:
-        estimate = encoder(torch.from_numpy(np.stack(frames)))
+    samples = load_rows(rows[:: len(rows) // 4000 + 1], rules)
+    styles = []
+    points = []
+    while part := list(islice(samples, 64)):
+        inputs = torch.from_numpy(np.stack([sample.inputs for sample in part]))
+        estimate = encoder(torch.from_numpy(np.stack([sample.frame for sample in part])), inputs)
         styles.append(encoder.styles(estimate.features))
-        points.append(encoder.unwarped(estimate.point) * encoder.deviation[encoder.channels])
+        points.append(encoder.unwarped(estimate.point, inputs))
     y, x = (torch.cat(part).double() for part in (styles, points))
     x = x - x.mean(0)
     covariance = x.T @ x

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...data.dataset import Row
+from ...data.degrade.camera import resaving
+from ...data.degrade.corruptions import Corruption, degrade
 from ...data.degrade.filters import filtered
 from ...data.pictures import load_rows, shuffled
 from ...data.samples import Sample
@@ -17,6 +19,7 @@ from ...runtime.bundle.manifest import Preprocessing
 from ...runtime.inputs.frames import fit_box
 from ...runtime.inputs.resize import weights
 from ...runtime.progress import track
+from ..config import Config
 from ..networks.stylegan import Generator
 from .devices import compute_dtype, device, rank
 
@@ -30,7 +33,8 @@ class TorchDraws:
     xp: Any = torch
 
     def __init__(self) -> None:
-        self._device, self._tables = device(), {}
+        self._device = device()
+        self._tables = {}
 
     def uniform(self, low: float, high: float, *shape: int) -> Tensor:
         return torch.empty(shape, device=self._device).uniform_(low, high)
@@ -60,10 +64,21 @@ class TorchDraws:
         return values.to(getattr(torch, dtype), memory_format=torch.contiguous_format)
 
 
-class Batches(Protocol):
-    def __call__(self) -> tuple[Tensor, Tensor]:
-        """uint8 pictures [n, H, W, C], and their styles or labels."""
-        ...
+class Degrader:
+    """Gives uint8 pictures [n, H, W, C] a run's corruptions and camera variation, as the encoder's frames."""
+
+    def __init__(self, config: Config, rules: Preprocessing) -> None:
+        self._corruptions = [Corruption.named(name) for name in config.corruptions]
+        self._camera = config.camera
+        self._resaving = resaving(config.encoder.resave)
+        self._mask = rules.mask
+        self._draws = TorchDraws()
+
+    @torch.no_grad()
+    def __call__(self, pictures: Tensor) -> Tensor:
+        rows = self._draws.partition(len(pictures), len(self._corruptions))
+        groups = list(zip(self._corruptions, rows, strict=True))
+        return degrade(pictures, groups, self._camera, self._draws, self._mask, self._resaving)
 
 
 class GeneratedBatches:
@@ -72,8 +87,11 @@ class GeneratedBatches:
     def __init__(
         self, generator: Generator, rules: Preprocessing, batch: int, views: int, steps: int, done: Tensor
     ) -> None:
-        self._generator, self._batch, self._done = generator, batch, done
-        side, size = generator.spec.resolution, rules.shape[:2]
+        self._generator = generator
+        self._batch = batch
+        self._done = done
+        side = generator.spec.resolution
+        size = rules.shape[:2]
         self._box = fit_box(rules, side, side)
         self._resizers = [
             torch.from_numpy(weights(part.stop - part.start, length)).to(device())
@@ -85,7 +103,8 @@ class GeneratedBatches:
 
     @torch.no_grad()
     def _draw(self, count: int) -> tuple[Tensor, Tensor]:
-        generator, parts = self._generator, []
+        generator = self._generator
+        parts = []
         at_once = generator.spec.pictures_at_once  # a GPU takes many more, and a CPU's cache fewer
         styles = generator.styles(torch.randn(count, generator.spec.z_dim, device=device()))
         for part in styles.split(16 * at_once if styles.is_cuda else -(-at_once // 4)):
@@ -97,6 +116,7 @@ class GeneratedBatches:
         return torch.cat(parts), styles
 
     def __call__(self) -> tuple[Tensor, Tensor]:
+        """uint8 pictures [n, H, W, 3], and their styles."""
         capacity = len(self._pictures)
         oldest = (self._done * self._fresh + torch.arange(self._fresh, device=device())) % capacity
         self._pictures[oldest], self._styles[oldest] = self._draw(self._fresh)
@@ -106,32 +126,33 @@ class GeneratedBatches:
         return self._pictures[rows], self._styles[rows]
 
 
-class LabelledBatches:
+class RowBatches:
     """Decoded frames in a cache. If they do not all fit, `refresh` moves the others through it."""
 
-    def __init__(self, entries: Sequence[Row], rules: Preprocessing, batch: int, seed: int) -> None:
-        self._batch, self._rules = batch, rules
-        capacity = min(len(entries), max(CACHE_BYTES // math.prod(rules.shape), batch))
-        self._whole = capacity == len(entries)
-        self._samples = load_rows(entries, rules) if self._whole else self._endless(entries, seed)
+    def __init__(self, rows: Sequence[Row], rules: Preprocessing, batch: int, seed: int) -> None:
+        self._batch = batch
+        self._rules = rules
+        capacity = min(len(rows), max(CACHE_BYTES // math.prod(rules.shape), batch))
+        self._whole = capacity == len(rows)
+        self._samples = enumerate(load_rows(rows, rules)) if self._whole else self._endless(rows, seed)
         self._pictures = torch.empty((capacity, *rules.shape), dtype=torch.uint8, device=device())
-        self._labels = torch.empty((capacity, len(entries[0].truth)), device=device())
+        self._numbers = torch.empty(capacity, dtype=torch.int64, device=device())
         self._next = 0
         for _ in track(range(capacity), "Reading frames", capacity):
             self._replace_oldest()
-        # A mask channel makes a batch slower to vary, so it is passed on only if some frame may have one.
-        masks = rules.mask and (any(entry.mask for entry in entries) or bool(self._pictures[..., 3].amax()))
-        self._channels = 3 + masks
+        self.masked = rules.mask and (any(row.mask for row in rows) or bool(self._pictures[..., 3].amax()))
 
-    def _endless(self, entries: Sequence[Row], seed: int) -> Iterator[Sample]:
+    def _endless(self, rows: Sequence[Row], seed: int) -> Iterator[tuple[int, Sample]]:
         rng = np.random.default_rng([seed, rank()])
+        numbers = {row: number for number, row in enumerate(rows)}
         while True:
-            yield from load_rows(shuffled(entries, rng), self._rules)
+            order = shuffled(rows, rng)
+            yield from zip(map(numbers.__getitem__, order), load_rows(order, self._rules), strict=True)
 
     def _replace_oldest(self) -> None:
-        sample = next(self._samples)
+        number, sample = next(self._samples)
         self._pictures[self._next] = torch.from_numpy(sample.frame)
-        self._labels[self._next] = torch.from_numpy(sample.truth)
+        self._numbers[self._next] = number
         self._next = (self._next + 1) % len(self._pictures)
 
     def refresh(self) -> None:
@@ -140,5 +161,6 @@ class LabelledBatches:
             self._replace_oldest()
 
     def __call__(self) -> tuple[Tensor, Tensor]:
-        rows = torch.randint(len(self._pictures), (self._batch,), device=device())
-        return self._pictures[rows][..., : self._channels], self._labels[rows]
+        """uint8 frames [n, H, W, C], and their places among the rows."""
+        chosen = torch.randint(len(self._pictures), (self._batch,), device=device())
+        return self._pictures[chosen], self._numbers[chosen]

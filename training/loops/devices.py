@@ -5,9 +5,13 @@ import os
 import platform
 from collections.abc import Generator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import distributed as dist
+from torch import nn
+
+Network = TypeVar("Network", bound=nn.Module)
 
 
 def device() -> torch.device:
@@ -23,6 +27,16 @@ def compute_dtype() -> torch.dtype:
     else:
         native = torch.cpu.get_capabilities().get("avx512_bf16", False)
     return torch.bfloat16 if native else torch.float32
+
+
+def on_device(network: Network) -> Network:
+    """Move a network to where it trains, in the layout that convolutions run fastest in."""
+    return network.to(device(), memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
+
+
+def off_device(network: Network) -> Network:
+    """Bring a trained network back, ready to run."""
+    return network.to("cpu", memory_format=torch.contiguous_format).eval()  # pyright: ignore[reportCallIssue]
 
 
 def rank() -> int:

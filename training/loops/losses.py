@@ -1,5 +1,7 @@
 """The encoder's losses, in standardised units."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,11 @@ def pinball(quantile: Tensor, truth: Tensor, level: float) -> Tensor:
 
 def _mean(losses: Tensor, weights: Tensor) -> Tensor:
     return (losses * weights).sum() / weights.expand_as(losses).sum().clamp(min=1e-6)
+
+
+def masked_mean(loss: Callable[..., Tensor], guess: Tensor, target: Tensor) -> Tensor:
+    """One of torch's elementwise losses, over the targets that are not NaN."""
+    return _mean(loss(guess, target.nan_to_num(), reduction="none"), ~target.isnan())
 
 
 def row_weights(estimate: Estimate) -> Tensor:
@@ -37,7 +44,8 @@ def style_loss(guess: Tensor, truth: Tensor, varying: Tensor, rows: Tensor | Non
 
 def factor_loss(estimate: Estimate, truth: Tensor, alpha: float, rows: Tensor | None) -> Tensor:
     """L1 on the points, and pinball on both ends. `truth` [n, K] is NaN where a label is missing."""
-    known, truth = ~truth.isnan(), truth.nan_to_num()
+    known = ~truth.isnan()
+    truth = truth.nan_to_num()
     errors = (estimate.point - truth).abs()
     ends = pinball(estimate.point - estimate.below, truth, alpha / 2)
     ends = ends + pinball(estimate.point + estimate.above, truth, 1 - alpha / 2)

@@ -1,60 +1,28 @@
-"""The quantile encoder: a ResNet (He et al. 2016) from a degraded frame to styles and intervals."""
+"""The quantile encoder: from a degraded frame and its side inputs, to styles and intervals."""
 
-import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_BLOCKS = {10: (1, 1, 1, 1), 18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
+from .pretrained import TimmBackbone
+from .resnet import ResNet
+from .sides import SidePath, log_aspect
+from .spec import SUMMARY_CHANNELS, EncoderSpec
+
 _HEAD_INPUTS = 512
-STRIDE = 32
+_BRANCH_WIDTH = 64
 _TIES = 0.01
 """The least spread of a label. Where many are equal it would vanish, and no lambda could widen it."""
 
 
-@dataclass(frozen=True)
-class EncoderSpec:
-    """The encoder estimates `style_dim` styles, and then each factor that is no style. `channels` are
-    the factors' places among those. `mask` adds a fourth input channel, and `labels` says that the
-    factors are a user's, whose distribution may be of any shape.
-
-    The `resnet` stem is the usual 7x7 convolution and pooling; `patch` is one 4x4 convolution.
-    """
-
-    width: int
-    height: int
-    style_dim: int
-    channels: tuple[int, ...]
-    depth: int = 18
-    widths: tuple[int, ...] = (64, 128, 256, 512)
-    stem: str = "resnet"
-    features: int = 512
-    mask: bool = False
-    labels: bool = False
-
-    @property
-    def outputs(self) -> int:
-        return max(self.style_dim, max(self.channels) + 1)
-
-    @property
-    def cells(self) -> int:
-        """Of the last feature map. The patch stem drops what is left over after whole patches."""
-        sides = (side // 4 * 4 if self.stem == "patch" else side for side in (self.width, self.height))
-        return math.prod(-(-side // STRIDE) for side in sides)
-
-    @property
-    def summary(self) -> int:
-        return self.widths[1] * (4 if self.depth == 50 else 1)
-
-
 class Estimate(NamedTuple):
-    """Standardised outputs for the K factors, [n, K] each, and the [n, F] features behind them.
+    """Standardised outputs for the K factors, [n, K] each, and the [n, F] features that hold the styles.
 
-    `summary` [n, G] is the second stage's mean activation, for the domain check. Later layers have
-    learnt to ignore all but the factors, and so map a blank frame among the familiar ones.
+    `summary` [n, G] is for the domain check. It has the second stage's mean activation: later layers that
+    learnt from scratch ignore all but the factors, and so map a blank frame among the familiar ones.
+    `grid` [n, C, h, w] is the backbone's last feature map.
     """
 
     point: Tensor
@@ -62,106 +30,90 @@ class Estimate(NamedTuple):
     above: Tensor
     features: Tensor
     summary: Tensor
+    grid: Tensor
 
 
-def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, size, stride, (size - 1) // 2, bias=False)
+class StyleBranch(nn.Module):
+    """Features for the styles, from an early stage that still sees all of a scene."""
 
-
-class Block(nn.Module):
-    """A residual block. Names follow the usual ResNet files, so ImageNet weights load by name."""
-
-    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
-        super().__init__()
-        self.outputs = width * 4 if bottleneck else width
-        convs = (
-            [_conv(inputs, width, 1), _conv(width, width, 3, stride), _conv(width, self.outputs, 1)]
-            if bottleneck
-            else [_conv(inputs, width, 3, stride), _conv(width, width, 3)]
-        )
-        self.depth = len(convs)
-        for i, conv in enumerate(convs, 1):
-            self.add_module(f"conv{i}", conv)
-            self.add_module(f"bn{i}", nn.BatchNorm2d(conv.out_channels))
-        self.downsample = nn.Sequential()
-        if stride > 1 or inputs != self.outputs:
-            self.downsample = nn.Sequential(
-                _conv(inputs, self.outputs, 1, stride), nn.BatchNorm2d(self.outputs)
-            )
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = x
-        for i in range(1, self.depth + 1):
-            y = self.get_submodule(f"bn{i}")(self.get_submodule(f"conv{i}")(y))
-            y = F.relu(y + self.downsample(x) if i == self.depth else y)
-        return y
-
-
-class Backbone(nn.Module):
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
-        inputs, width = 3 + spec.mask, spec.widths[0]
-        patch = spec.stem == "patch"
-        self.conv1 = nn.Conv2d(inputs, width, 4, 4, bias=False) if patch else _conv(inputs, width, 7, 2)
-        self.bn1 = nn.BatchNorm2d(width)
-        self.pool = nn.Identity() if patch else nn.MaxPool2d(3, 2, 1)
-        self.outputs = width
-        for stage, (count, width) in enumerate(zip(_BLOCKS[spec.depth], spec.widths, strict=True)):
-            blocks = nn.Sequential()
-            for i in range(count):
-                block = Block(self.outputs, width, 2 if stage and not i else 1, spec.depth == 50)
-                blocks.append(block)
-                self.outputs = block.outputs
-            self.add_module(f"layer{stage + 1}", blocks)
+        self.convs = nn.Sequential()
+        for inputs, stride in ((spec.maps[0], 2), (_BRANCH_WIDTH, 1), (_BRANCH_WIDTH, 2)):
+            self.convs.append(nn.Conv2d(inputs, _BRANCH_WIDTH, 3, stride, 1, bias=False))
+            self.convs.append(nn.BatchNorm2d(_BRANCH_WIDTH))
+            self.convs.append(nn.ReLU())
+        self.hidden = nn.Linear(_BRANCH_WIDTH * spec.cells, spec.features)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The second stage's output, and the last one's."""
-        stages = [self.pool(F.relu(self.bn1(self.conv1(x))))]
-        for stage in range(1, 5):
-            stages.append(self.get_submodule(f"layer{stage}")(stages[-1]))
-        return stages[2], stages[4]
+    def forward(self, middle: Tensor) -> Tensor:
+        return F.leaky_relu(self.hidden(self.convs(middle).flatten(1)), 0.2)
 
 
 class Encoder(nn.Module):
     """Reads uint8 frames [n, H, W, C] as they are: the first batch norm does the normalising.
 
-    Every head is linear in one feature vector, so serving can skip the full style vector until a
-    picture is asked for. The head keeps the grid's layout, since pooling would discard position.
+    The styles are linear in one feature vector, so serving can skip them until a picture is asked
+    for. The head keeps the grid's layout, since pooling would discard position.
     """
 
     mean: Tensor
     deviation: Tensor
     channels: Tensor
+    logs: Tensor
 
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
         self.spec = spec
-        cells = spec.cells
-        narrow = max(_HEAD_INPUTS // cells, 32)
-        self.backbone = Backbone(spec)
-        self.squeeze = nn.Conv2d(self.backbone.outputs, narrow, 1)
-        self.hidden = nn.Linear(narrow * cells, spec.features)
+        count = len(spec.channels)
+        narrow = max(_HEAD_INPUTS // spec.cells, 32)
+        self.backbone = TimmBackbone(spec.backbone, spec.mask) if spec.backbone else ResNet(spec)
+        # A pretrained map may be of any size, and new heads take hundreds of steps to learn that.
+        self.norm = nn.BatchNorm2d(spec.maps[1], affine=False) if spec.backbone else nn.Identity()
+        self.squeeze = nn.Conv2d(spec.maps[1], narrow, 1)
+        self.hidden = nn.Linear(narrow * spec.cells, spec.features)
         self.point = nn.Linear(spec.features, spec.outputs)
-        self.spread = nn.Linear(spec.features, 2 * len(spec.channels))
+        self.spread = nn.Linear(spec.features, 2 * count)
+        self.sides = SidePath(spec) if spec.inputs else None
+        self.branch = StyleBranch(spec) if spec.style_branch else None
         self.register_buffer("mean", torch.zeros(spec.outputs))
         self.register_buffer("deviation", torch.ones(spec.outputs))
         self.register_buffer("channels", torch.tensor(spec.channels), persistent=False)
+        self.register_buffer("logs", torch.tensor(spec.logs or [False] * count), persistent=False)
 
-    def forward(self, frames: Tensor, dtype: torch.dtype | None = None) -> Estimate:
-        """The backbone runs in its weights' type, or under autocast to `dtype`. Heads stay in fp32."""
-        x = frames.to(self.backbone.conv1.weight.dtype).permute(0, 3, 1, 2)
+    def maps(self, frames: Tensor, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+        """The backbone's second stage and its last. With a `dtype` it runs under autocast."""
+        x = frames.float().permute(0, 3, 1, 2)
         if dtype in (None, torch.float32):
-            middle, x = self.backbone(x)
+            middle, last = self.backbone(x)
         else:
             with torch.autocast(x.device.type, dtype):
-                middle, x = self.backbone(x)
-        x = F.leaky_relu(self.squeeze(x.float()), 0.2)
-        features = F.leaky_relu(self.hidden(x.flatten(1)), 0.2)
+                middle, last = self.backbone(x)
+        return middle.float(), self.norm(last.float())
+
+    def forward(
+        self, frames: Tensor, inputs: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Estimate:
+        """`inputs` [n, S] are in their own units. Heads stay in fp32."""
+        middle, last = self.maps(frames, dtype)
+        styled = self.branch(middle) if self.branch else None
+        hidden = self.hidden(F.leaky_relu(self.squeeze(last), 0.2).flatten(1))
+        if self.sides:
+            hidden = hidden + self.sides(inputs)
+        features = F.leaky_relu(hidden, 0.2)
         point = F.linear(features, self.point.weight[self.channels], self.point.bias[self.channels])
         # Positive distances from the point, so quantiles cannot cross.
         spreads = self.spread(features).clamp(-8, 3).exp()
         below, above = (spreads + _TIES if self.spec.labels else spreads).chunk(2, 1)
-        return Estimate(point, below, above, features, middle.float().mean((2, 3)))
+        summary = self._summary(middle, last, inputs)
+        return Estimate(point, below, above, features if styled is None else styled, summary, last)
+
+    def _summary(self, middle: Tensor, last: Tensor, inputs: Tensor | None) -> Tensor:
+        parts = [middle.mean((2, 3))]
+        if self.spec.backbone:
+            parts = [part[:, :SUMMARY_CHANNELS] for part in (*parts, last.mean((2, 3)))]
+        if self.spec.reads_boxes and inputs is not None:
+            parts.append(log_aspect(inputs))  # which stretching the crop has hidden
+        return torch.cat(parts, 1)
 
     def styles(self, features: Tensor) -> Tensor:
         """[n, F] -> the best guess at all styles, [n, D]."""
@@ -169,13 +121,33 @@ class Encoder(nn.Module):
 
     def standardised(self, targets: Tensor) -> Tensor:
         """For the first of the targets, or all."""
-        mean, deviation = self.mean[: targets.shape[1]], self.deviation[: targets.shape[1]]
+        mean = self.mean[: targets.shape[1]]
+        deviation = self.deviation[: targets.shape[1]]
         return (targets - mean) / deviation.where(deviation > 0, 1)
 
-    def warped(self, labels: Tensor) -> Tensor:
-        """[n, K] labels as the encoder estimates them. This draws long tails in, and keeps every quantile."""
-        return ((labels - self.mean[self.channels]) / self.deviation[self.channels]).asinh()
+    def _expected(self, inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each factor's centre and scale before the picture is seen: [K], or [n, K] with side inputs."""
+        centre = self.mean[self.channels]
+        scale = self.deviation[self.channels]
+        if self.sides is None:
+            return centre, scale
+        shift, stretch = self.sides.expected(inputs)
+        return centre + shift, scale * stretch
 
-    def unwarped(self, estimates: Tensor) -> Tensor:
-        """Points or ends in standardised units."""
-        return estimates.clamp(-30, 30).sinh() if self.spec.labels else estimates
+    def warped(self, labels: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """[n, K] labels as the encoder estimates them. This draws long tails in, and keeps every quantile."""
+        centre, scale = self._expected(inputs)
+        return ((labels.log().where(self.logs, labels) - centre) / scale).asinh()
+
+    def unwarped(self, estimates: Tensor, inputs: Tensor | None = None) -> Tensor:
+        """Points or ends [n, K], or several side by side, as labels, styles or the values of directions."""
+        copies = estimates.shape[1] // len(self.logs)
+        centre, scale, logs = (
+            torch.cat([part] * copies, -1) for part in (*self._expected(inputs), self.logs)
+        )
+        if self.spec.labels:
+            estimates = estimates.clamp(-30, 30).sinh()
+        values = estimates * scale + centre
+        if any(self.spec.logs):
+            return values.clamp(-60, 60).exp().where(logs, values)
+        return values

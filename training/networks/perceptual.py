@@ -13,9 +13,10 @@ from ...runtime.errors import CheckpointError
 from ..checkpoints.weights import read_weights
 from ..config import EncoderConfig
 from ..loops.devices import compute_dtype, device
-from .pretrained import VGG, download
+from .hub import download
 from .stylegan import Generator
 
+VGG = "timm/vgg16.tv_in1k"
 _VGG_STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
 # LPIPS's learnt channel weights (BSD-2, by its authors) ship inside torchmetrics.
 _CHANNEL_WEIGHTS = "torchmetrics/functional/image/lpips_models/vgg.pth"

@@ -1,0 +1,1 @@
+"""A large frozen model, or a bundle, teaches the small encoder."""
