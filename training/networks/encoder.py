@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from .pretrained import TimmBackbone
 from .resnet import ResNet
 from .sides import SidePath, log_aspect
-from .spec import SUMMARY_CHANNELS, EncoderSpec
+from .spec import EncoderSpec
 
 _HEAD_INPUTS = 512
 _BRANCH_WIDTH = 64
@@ -108,9 +108,12 @@ class Encoder(nn.Module):
         return Estimate(point, below, above, features if styled is None else styled, summary, last)
 
     def _summary(self, middle: Tensor, last: Tensor, inputs: Tensor | None) -> Tensor:
-        parts = [middle.mean((2, 3))]
-        if self.spec.backbone:
-            parts = [part[:, :SUMMARY_CHANNELS] for part in (*parts, last.mean((2, 3)))]
+        early, late = self.spec.summarised
+        half = middle.shape[2] // 2
+        regions = [middle[:, :, :half], middle[:, :, half:]] if self.spec.halves else [middle]
+        parts = [region.mean((2, 3))[:, :early] for region in regions]
+        if late:
+            parts.append(last.mean((2, 3))[:, :late])
         if self.spec.reads_boxes and inputs is not None:
             parts.append(log_aspect(inputs))  # which stretching the crop has hidden
         return torch.cat(parts, 1)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from ...runtime.bundle.factors import BOX, SideInput
 
 STRIDE = 32
-SUMMARY_CHANNELS = 128
-"""The most that one stage of a pretrained backbone adds to the summary, whose cost per frame is quadratic."""
+_SUMMARISED = 64, 128  # of a pretrained backbone's two maps: the domain check's cost is in their square
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class EncoderSpec:
 
     `inputs` has each side input's name, and its least and greatest value in training. `logs` says which
     factors are estimated as logarithms. With a `style_branch`, the styles have features of their own.
+    With `halves`, the summary has the top and the bottom of the second stage apart.
     """
 
     width: int
@@ -38,6 +38,7 @@ class EncoderSpec:
     inputs: tuple[tuple[str, float, float], ...] = ()
     logs: tuple[bool, ...] = ()
     style_branch: bool = False
+    halves: bool = False
 
     @property
     def outputs(self) -> int:
@@ -64,6 +65,14 @@ class EncoderSpec:
         return self.widths[1] * expansion, self.widths[3] * expansion
 
     @property
+    def summarised(self) -> tuple[int, int]:
+        """How many channels of each of those maps the summary has."""
+        middle, last = self.maps
+        if self.backbone is None:
+            return middle, 0
+        return min(middle, _SUMMARISED[0]), min(last, _SUMMARISED[1])
+
+    @property
     def summary(self) -> int:
-        pooled = sum(min(count, SUMMARY_CHANNELS) for count in self.maps) if self.backbone else self.maps[0]
-        return pooled + self.reads_boxes
+        middle, last = self.summarised
+        return (2 * middle if self.halves else middle) + last + (1 if self.reads_boxes else 0)
