@@ -13,7 +13,7 @@ BACKBONE = "mobilenetv4_conv_small.e2400_r224_in1k"
 TEACHER = "vit_small_patch14_dinov2.lvd142m"
 
 _FROM_SCRATCH = {"widths": (16, 32, 64, 128), "stem": "patch", "steps": 3000, "epochs": 60, "rate": 0.012}
-_FINE_TUNING = {"steps": 2000, "epochs": 36, "rate": 0.002}
+_FINE_TUNING = {"steps": 1600, "epochs": 36, "rate": 0.0015}
 _RESNET_SETTINGS = {"depth", "widths", "stem", "weights"}
 _FOOTAGE = 5  # pictures in a clip, from which they are frames of video
 log = logging.getLogger(__name__)
