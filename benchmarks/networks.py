@@ -41,7 +41,7 @@ def settled(encoder: Encoder) -> Encoder:
     size = encoder.spec.height, encoder.spec.width
     channels = 4 if encoder.spec.mask else 3
     coarse = torch.rand(8, channels, 8, 8) * 255
-    encoder.train()(torch.nn.functional.interpolate(coarse, size, mode="bilinear").permute(0, 2, 3, 1))
+    encoder.train().backbone(torch.nn.functional.interpolate(coarse, size, mode="bilinear"))
     return encoder.eval().requires_grad_(False)
 
 

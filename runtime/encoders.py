@@ -22,7 +22,7 @@ from .inputs.images import ImageLike
 from .inputs.layouts import Layout
 from .inputs.preprocess import Regions
 from .inputs.side import Rows
-from .lanes import LANE_BATCH, Frames, is_brief, may_be_brief, run_batch, run_side_by_side
+from .lanes import LANE_BATCH, Frames, is_brief, may_be_brief, run_batch, run_side_by_side, worth_running
 from .lock import EngineLock
 from .result import Result
 from .worker import Worker
@@ -53,7 +53,7 @@ def open_encoder(bundle: Bundle, engine: Engine, threads: int | None, batch: int
     if entry is None:
         raise CalibrationError(f"the bundle has no calibration for {engine}: run {remedy}")
     calibrated = Calibrated(bundle, entry)
-    if batch == 1 and not engine.on_gpu and thread_count(threads) > 1 and may_be_brief(bundle, engine):
+    if batch == 1 and thread_count(threads) > 1 and may_be_brief(bundle, engine):
         runner = engine.open(bundle, "encoder", 1)
         if is_brief(runner) and calibrated.reproduced_by(runner):
             return Encoder(runner, calibrated)
@@ -87,6 +87,7 @@ class Encoders:
         count = thread_count(threads)
         self.worker = Worker() if count > 1 else None
         self._lane_threads = 0 if engine.on_gpu or count % 2 else count // 2
+        self._brief = may_be_brief(bundle, engine) and is_brief(self.single.runner)
         self._lanes: list[Encoder] | None = None
         self._sizes: dict[int, Encoder | None] = {1: self.single}
         self._lock = EngineLock()
@@ -111,7 +112,8 @@ class Encoders:
         return self._lanes
 
     def _best(self, count: int) -> list[Encoder]:
-        """For the next of `count` frames. Padding a batch costs a GPU little, and a CPU the full price."""
+        """For the next of `count` frames. Padding a batch costs a GPU little, and a CPU nearly the full price."""
+        count = worth_running(count, self._brief)
         if count >= 2 * LANE_BATCH and (lanes := self._side_by_side()):
             return lanes
         padded = [size for size in BATCHES if size >= count] if self.gpu else []
@@ -137,7 +139,8 @@ class Encoders:
             inputs = None if inputs is None else inputs[:count]
             batch = frames(0, count, self.worker)
             return run_batch(runners[0], batch, inputs).copy(), batch, inputs
-        count -= count % LANE_BATCH
+        if worth_running(count, self._brief) % (2 * LANE_BATCH):  # an odd batch would leave one lane idle
+            count -= count % (2 * LANE_BATCH)
         inputs = None if inputs is None else inputs[:count]
         return *run_side_by_side(runners, cast(Worker, self.worker), count, frames, inputs), inputs
 

@@ -4,6 +4,7 @@ A small network's layers end too soon to be worth dividing among threads. So one
 thread, and many frames on two runners that work side by side, each on frames of its own.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +35,8 @@ _SMALL = 3e10
 def may_be_brief(bundle: Bundle, engine: Engine) -> bool:
     """Whether one thread is worth trying, which costs a second compilation if it proves slow."""
     rules = bundle.manifest.preprocessing
-    return len(bundle.read(engine.file("encoder"))) * rules.height * rules.width <= _SMALL
+    file = bundle.manifest.files.get(engine.file("encoder"))
+    return not engine.on_gpu and file is not None and file.size * rules.height * rules.width <= _SMALL
 
 
 def is_brief(runner: Runner) -> bool:
@@ -44,6 +46,14 @@ def is_brief(runner: Runner) -> bool:
         if time.perf_counter() - start <= _BRIEF:
             return True
     return False
+
+
+def worth_running(count: int, brief: bool) -> int:
+    """How many rows to run for `count` frames. For a `brief` network, padding costs less than further runs."""
+    left_over = count % (2 * LANE_BATCH)
+    if brief and left_over >= LANE_BATCH - 1:
+        return count + -count % LANE_BATCH
+    return count
 
 
 def run_batch(runner: Runner, frames: Sequence[Pixels] | Pixels, inputs: Rows | None) -> NDArray[Any]:
@@ -64,14 +74,14 @@ def run_side_by_side(
     frames: Frames,
     inputs: Rows | None,
 ) -> tuple[NDArray[Any], list[Pixels]]:
-    """The outputs and the frames of `count` rows, in whole batches. Each lane makes its own frames."""
+    """The outputs and the frames of `count` rows. Each lane makes its own frames."""
     starts = iter(range(0, count, LANE_BATCH))
     made: list[Any] = [None] * count
-    outputs: list[Any] = [None] * (count // LANE_BATCH)
+    outputs: list[Any] = [None] * math.ceil(count / LANE_BATCH)
 
     def lane(runner: Runner) -> None:
         for start in starts:
-            stop = start + LANE_BATCH
+            stop = min(start + LANE_BATCH, count)
             batch = frames(start, stop, None)
             own = None if inputs is None else inputs[start:stop]
             outputs[start // LANE_BATCH] = run_batch(runner, batch, own).copy()

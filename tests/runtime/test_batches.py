@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import assert_alike, encoded
 from PIL import Image, ImageSequence
+from side_bundle import side_bundle
 
 from semint.runtime import EngineWarning, InputError, load
 from semint.runtime.backends.engines import Engine
@@ -74,8 +75,14 @@ def test_bad_boxes_name_their_cause(model, boxes, cause):
         model.predict_regions(FRAME, boxes)
 
 
-@pytest.mark.parametrize(("threads", "expected"), [(1, [16, 4, 1, 1, 1]), (2, [4, 4, 4, 4, 4, 1, 1, 1])])
-def test_a_warm_model_compiles_nothing_and_runs_whole_batches(runs, two_cpus, threads, expected):
+@pytest.mark.parametrize(
+    ("threads", "brief", "expected"),
+    [(1, False, [16, 4, 1, 1, 1]), (2, False, [4, 4, 4, 4, 4, 1, 1, 1]), (2, True, [4] * 6)],
+)
+def test_a_warm_model_compiles_nothing_and_runs_whole_batches(
+    runs, two_cpus, monkeypatch, threads, brief, expected
+):
+    monkeypatch.setattr("semint.runtime.encoders.is_brief", lambda _: brief)
     with load("road", backend="onnxruntime", threads=threads).warm([(160, 90)]) as model:
         runs.clear()
         results = model.predict_regions(FRAME, BOXES)
@@ -84,6 +91,21 @@ def test_a_warm_model_compiles_nothing_and_runs_whole_batches(runs, two_cpus, th
         assert runs[len(expected) :] == [4, 4]
         model.panel(results[0])
         assert 0 not in runs
+
+
+@pytest.mark.parametrize("brief", [False, True])
+def test_any_number_of_boxes_keep_their_own_side_inputs(tmp_path, two_cpus, monkeypatch, brief):
+    monkeypatch.setattr("semint.runtime.encoders.may_be_brief", lambda *_: brief)
+    monkeypatch.setattr("semint.runtime.encoders.is_brief", lambda _: brief)
+    with load(side_bundle(tmp_path, names=["speed"]).folder, backend="onnxruntime") as model:
+        singles = [model.predict(FRAME, region=box, inputs={"speed": i / 3}) for i, box in enumerate(BOXES)]
+        for count in range(1, 18):
+            speeds = {"speed": np.arange(count) / 3}
+            assert_alike(model.predict_regions(FRAME, BOXES[:count], inputs=speeds), singles[:count])
+            batch = model.predict_batch([FRAME] * count, region=BOXES[0], inputs=speeds)
+            assert [result.inputs[-1] for result in batch] == [
+                single.inputs[-1] for single in singles[:count]
+            ]
 
 
 def with_batch_entry(bundle, batch=16, threads=1, **changes):
