@@ -1,9 +1,9 @@
 """Networks with seeded random weights, for timing: speed depends on sizes, not on what was learnt."""
 
-from typing import Any
-
 import torch
+from typing_extensions import Unpack
 
+from ..calibration.promise import PromiseChanges
 from ..export import write_bundle
 from ..runtime.bundle.folder import Bundle, Location
 from ..runtime.errors import InputError
@@ -72,6 +72,9 @@ def random_networks(name: str, seed: int = 0) -> Trained:
     )
 
 
-def write_random_bundle(name: str, folder: Location, seed: int = 0, **options: Any) -> Bundle:
-    options.setdefault("n", 50 if name == "faces" else 1000)
-    return write_bundle(random_networks(name, seed), folder, **options)
+def write_random_bundle(
+    name: str, folder: Location, seed: int, n: int | None, **changes: Unpack[PromiseChanges]
+) -> Bundle:
+    if n is None:
+        n = 50 if name == "faces" else 1000
+    return write_bundle(random_networks(name, seed), folder, n=n, **changes)

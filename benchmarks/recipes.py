@@ -37,7 +37,7 @@ def halvings(crop: Pixels, out: Pixels) -> None:
         rows = height // down
         columns = width // (across * pixels)
         even = crop[: rows * down, : columns * across * pixels].reshape(rows * down, -1, channels * pixels)
-        crop = np.asarray(cv2.resize(even, (columns, rows))).reshape(rows, -1, channels)
+        crop = np.asarray(cv2.resize(even, (columns, rows)), np.uint8).reshape(rows, -1, channels)
 
 
 def _from_rgb(rules: Preprocessing, work: Workload, resize: Resize) -> Callable[[int, Box, Pixels], object]:

@@ -11,7 +11,7 @@ from semint.benchmarks.table import leads
 from semint.benchmarks.workload import Workload
 from semint.runtime import load
 from semint.runtime.bundle.folder import Bundle
-from semint.runtime.bundle.graphs import run_many
+from semint.runtime.bundle.graphs import OutputLayout, run_many
 from semint.runtime.bundle.manifest import Preprocessing
 from semint.runtime.guarantee.intervals import TOLERANCE
 from semint.runtime.inputs.preprocess import planes_of, prepare_regions
@@ -67,6 +67,16 @@ def test_each_engine_is_fed_by_each_recipe_and_one_that_fails_is_reported(monkey
                 found = calls[f"{name} + stock ONNX Runtime"](1)
                 np.testing.assert_allclose(found, expected, atol=TOLERANCE * expected.std())
     assert skipped["eager PyTorch"] == "no torch"
+
+
+def test_pytorch_runs_a_network_of_the_bundles_shape():
+    import torch
+
+    from semint.benchmarks.baselines import in_torch
+
+    road = Bundle.open("road")
+    forward = in_torch(road.manifest, "encoder", False, torch.get_num_threads())
+    assert forward(road.probes()[:2].copy()).shape == (2, OutputLayout.of(road.manifest).width)
 
 
 def test_a_lead_is_over_the_fastest_baseline_and_the_fastest_that_averages():

@@ -68,7 +68,9 @@ def test_the_command_times_frames_and_boxes(cli, tiny):
         assert status and cause in error
 
 
-def test_bench_and_verify_serve_a_bundle_of_boxes_and_side_inputs(cli, tmp_path):
+def test_bench_and_verify_serve_a_bundle_of_boxes_and_side_inputs(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("semint.benchmarks.contenders._eager", lambda *_: np.asarray)
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
     bundle = side_bundle(tmp_path / "side", needs_box=True)
     sample("road", 60, tmp_path / "data", corruptions=["clean"])
     table = tmp_path / "data" / "truth.csv"
