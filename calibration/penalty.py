@@ -84,7 +84,7 @@ def _balls(detector: Detector, familiar: Floats, held_out: Floats, outliers: Flo
     unlike = distances.min(1, initial=np.inf) > _SAME
     radii = _RADIUS * distances[unlike].min(0, initial=3 * detector.limit + _SAME)
     radii *= _shrinkage((cdist(detector.whitened(held_out), centres) / radii).min(1, initial=1))
-    well_inside = cdist(centres, centres) < radii / 4
+    well_inside = cdist(centres, centres) < radii / 2
     kept = np.zeros(len(centres), bool)
     for i in np.argsort(-radii):
         kept[i] = radii[i] > 0 and not well_inside[i, kept].any()

@@ -19,6 +19,11 @@ LEVEL = 0.01
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a Python number on every call
 
 
+def _times(rows: Floats, matrix: Floats) -> Floats:
+    """[..., G] @ [G, J], row by row. As one product, BLAS would leave a thread spinning on the engine's core."""
+    return rows.dot(matrix) if rows.ndim == 1 else (rows[:, None] @ matrix)[:, 0]
+
+
 class Penalty(NamedTuple):
     """The sum of J terms, `relu(white @ weights + bias - |white|^2 * curvature)`, of a whitened summary.
 
@@ -50,7 +55,7 @@ class Detector:
         )
 
     def whitened(self, summaries: Floats) -> Floats:
-        return (summaries - self.mean).dot(self.whitening)
+        return _times(summaries - self.mean, self.whitening)
 
     def distance(self, summaries: Floats) -> Floats:
         """[..., G] -> [...]: the score less its penalty, which would magnify an engine's rounding."""
@@ -63,7 +68,7 @@ class Detector:
         if self.penalty is None:
             return squared**0.5
         weights, bias, curvature = self.penalty
-        terms = white.dot(weights) + bias - squared[..., None] * curvature
+        terms = _times(white, weights) + bias - squared[..., None] * curvature
         return squared**0.5 + np.maximum(terms, _ZERO).dot(self._ones)
 
     def p_value(self, score: float) -> float:
