@@ -130,7 +130,8 @@ def limits_by_name(items: list[str] | None) -> dict[str, tuple[float, float]]:
 
 def levels(alpha: list[str] | None, sides: list[str] | None) -> dict[str, Any]:
     """`--alpha` and `--sides` as changes to a promise."""
-    alphas, ends = by_name(alpha), {name: side.lower() for name, side in by_name(sides).items()}
+    alphas = by_name(alpha)
+    ends = {name: side.lower() for name, side in by_name(sides).items()}
     changes = {"alpha": alphas.pop("", None), "sides": ends.pop("", None)}
     return changes | {"factor_alphas": alphas or None, "factor_sides": ends or None}
 

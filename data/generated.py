@@ -44,14 +44,16 @@ def generate(
     """
     if not 1 <= n <= MAX_ROWS or seed < 0:
         raise InputError(f"the number of samples must be 1 to {MAX_ROWS:,}, and the seed 0 or more")
-    manifest, rules = bundle.manifest, bundle.manifest.preprocessing
+    manifest = bundle.manifest
+    rules = bundle.manifest.preprocessing
     if manifest.labelled:
         raise InputError(
             "this bundle's factors are labels, which no generator knows: give labelled pictures with --data DIR"
         )
     choices = named_corruptions(corruptions or manifest.corruptions, rules.mask)
     parts = manifest.promise.camera if camera is None else camera
-    sizes, exact = generator_sizes(manifest), _drawing_engine(engine)
+    sizes = generator_sizes(manifest)
+    exact = _drawing_engine(engine)
     axes = Axes.of(manifest.reported, sizes.styles)
     # Where each corruption is calibrated by itself, or probed, each must get its share of the rows.
     in_turn = purpose is Purpose.PROBES or (
@@ -64,7 +66,8 @@ def generate(
             closing(exact.open(bundle, "generator")) as generator,
         ):
             for start in range(0, n, CHUNK):
-                clean, chosen = [], []
+                clean = []
+                chosen = []
                 for i in range(start, min(start + CHUNK, n)):
                     rng = np.random.default_rng([purpose, i, seed])
                     styles = run_one(sampler, rng.standard_normal(sizes.z, np.float32))

@@ -13,8 +13,10 @@ from ..runtime.inputs.frames import Mask, Pixels
 from .degrade.corruptions import Corruption, degrade
 from .degrade.draws import NumpyDraws
 
-GENERATED, RECORDED, VARIED = "generated", "recorded", "varied"
-"""A sample's `view`: drawn by the generator, a labelled picture as it is, or one that was degraded here."""
+# A sample's `view`: drawn by the generator, a labelled picture as it is, or one that was degraded here.
+GENERATED = "generated"
+RECORDED = "recorded"
+VARIED = "varied"
 
 ROWS = 5000
 """How many samples are generated, unless a promise needs more."""

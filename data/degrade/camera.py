@@ -42,8 +42,10 @@ def _places(pictures: Array, draws: Draws) -> tuple[Array, Array]:
 
 def _shift(pictures: Array, draws: Draws) -> Array:
     """Pitch and yaw. What comes into view repeats the edge, is black, or wraps around."""
-    xp, matrices = draws.xp, []
-    whole, border = _each(pictures, draws, 0, 1) < 0.5, _each(pictures, draws, 0, 3)
+    xp = draws.xp
+    matrices = []
+    whole = _each(pictures, draws, 0, 1) < 0.5
+    border = _each(pictures, draws, 0, 3)
     for length in pictures.shape[2:]:
         shift = _each(pictures, draws, -0.04, 0.04) * length * (_each(pictures, draws, 0, 1) < 0.7)
         pixels = draws.table(ramp, length)
@@ -57,21 +59,24 @@ def _shift(pictures: Array, draws: Draws) -> Array:
 
 def _warp(pictures: Array, draws: Draws) -> Array:
     """Roll, and in some frames a lens's barrel or pincushion distortion."""
-    xp, (n, channels, height, width) = draws.xp, pictures.shape
+    xp = draws.xp
+    n, channels, height, width = pictures.shape
     down, across = _places(pictures, draws)
     angle = _each(pictures, draws, -math.radians(3), math.radians(3)) * (_each(pictures, draws, 0, 1) < 0.75)
     bend = _each(pictures, draws, -0.12, 0.12) * (_each(pictures, draws, 0, 1) < 0.4)
     scale = 1 + bend * ((down**2 + across**2) / max(height, width) ** 2)
     rows = (xp.cos(angle) * down + xp.sin(angle) * across) * scale + (height - 1) / 2  # [n, 1, H, W]
     columns = (xp.cos(angle) * across - xp.sin(angle) * down) * scale + (width - 1) / 2
-    y, x = rows.clip(0, height - 1.001), columns.clip(0, width - 1.001)
+    y = rows.clip(0, height - 1.001)
+    x = columns.clip(0, width - 1.001)
     shown = (abs(y - rows) + abs(x - columns) < 0.5) | (_each(pictures, draws, 0, 1) < 0.5)
     nearest = _each(pictures, draws, 0, 1) < 0.3
     below, right = (xp.where(nearest, xp.round(place % 1), place % 1) for place in (y, x))
     planes = draws.cast(draws.table(ramp, n * channels), "int64").reshape(n, channels, 1, 1) * (
         height * width
     )
-    corner, flat = planes + (draws.cast(y, "int64") * width + draws.cast(x, "int64")), pictures.reshape(-1)
+    corner = planes + (draws.cast(y, "int64") * width + draws.cast(x, "int64"))
+    flat = pictures.reshape(-1)
     top, bottom = (
         flat[start:].take(corner) * (1 - right) + flat[start + 1 :].take(corner) * right
         for start in (0, width)
@@ -111,11 +116,13 @@ def _motion(pictures: Array, draws: Draws) -> Array:
 
 def _denoised(pictures: Array, draws: Draws) -> Array:
     """Medians of three along each axis, which erase small things and keep edges."""
-    xp, fine = draws.xp, _each(pictures, draws, 0, 1) < 0.4
+    xp = draws.xp
+    fine = _each(pictures, draws, 0, 1) < 0.4
     for distance in (1, 2):
         result = pictures
         for axis in (2, 3):
-            before, after = xp.roll(result, distance, axis), xp.roll(result, -distance, axis)
+            before = xp.roll(result, distance, axis)
+            after = xp.roll(result, -distance, axis)
             result = xp.maximum(xp.minimum(before, after), xp.minimum(xp.maximum(before, after), result))
         pictures = result if distance == 1 else xp.where(fine, pictures, result)
     return pictures
@@ -141,7 +148,8 @@ def _identity() -> Matrix:
 
 def _colour(pictures: Array, draws: Draws) -> Array:
     """White balance, saturation, and crosstalk that keeps greys grey."""
-    n, identity = len(pictures), draws.table(_identity)
+    n = len(pictures)
+    identity = draws.table(_identity)
 
     def sometimes(reach: float, *shape: int) -> Array:
         return draws.uniform(-reach, reach, n, *shape) * (draws.uniform(0, 1, n, 1, 1) < 0.6)
@@ -198,7 +206,9 @@ def _occluder(pictures: Array, draws: Draws) -> Array:
 
 def _quantised(pictures: Array, draws: Draws) -> Array:
     """Fewer bits, or a fixed palette, whose cells lie along any axes of colour. Some are dithered."""
-    xp, n, identity = draws.xp, len(pictures), draws.table(_identity)
+    xp = draws.xp
+    n = len(pictures)
+    identity = draws.table(_identity)
     step = 3 + 40 * _each(pictures, draws, 0, 1) ** 2
     # I + S with S strictly triangular has the exact inverse I - S + S @ S.
     slant = xp.triu(draws.uniform(-1, 1, n, 3, 3), 1) * (draws.uniform(0, 1, n, 1, 1) < 0.6)
@@ -210,7 +220,8 @@ def _quantised(pictures: Array, draws: Draws) -> Array:
 
 def _paletted(pictures: Array, draws: Draws) -> Array:
     """One round of k-means from random pixels: a palette in which, as in a GIF's, small things get few colours."""
-    xp, planes = draws.xp, pictures.reshape(len(pictures), 3, -1) - 128
+    xp = draws.xp
+    planes = pictures.reshape(len(pictures), 3, -1) - 128
     count = planes.shape[2]
     seeds = planes[:, :, draws.integers(count, min(max(_PALETTE_WORK // count, 16), 128))].swapaxes(1, 2)
     planes = xp.concatenate([planes, xp.ones_like(planes[:, :1])], 1)

@@ -70,7 +70,8 @@ def degrade(
     `frames` is uint8 [n, H, W, 3], or has a fourth channel if some pixels are missing already. The
     result is the encoder's input: with `mask`, a missing pixel is black and 255 in a fourth channel.
     """
-    xp, (n, height, width, channels) = draws.xp, frames.shape
+    xp = draws.xp
+    n, height, width, channels = frames.shape
     pictures = draws.cast(xp.moveaxis(frames, 3, 1), "float32")
     vary(pictures, GEOMETRY, camera, draws)
     missing = pictures[:, -1:] > 2 if channels == 4 else draws.cast(xp.zeros_like(pictures[:, :1]), "bool")

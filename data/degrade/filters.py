@@ -95,7 +95,8 @@ def _jpeg_steps(chroma: bool, height: int, width: int) -> Matrix:
 
 def jpeg(pictures: Array, quality: Array, draws: Draws) -> Array:
     """Baseline JPEG with 4:2:0 chroma. `quality` is [n, 1, 1, 1], on libjpeg's scale."""
-    xp, size = draws.xp, tuple(pictures.shape[2:])
+    xp = draws.xp
+    size = tuple(pictures.shape[2:])
     percent = xp.where(quality < 50, xp.floor(5000 / quality), 200 - 2 * quality)
     planes = recoloured(pictures.clip(0, 255) - 128, draws.table(_colours, False))
     for chroma, part in ((False, slice(1)), (True, slice(1, 3))):
@@ -109,7 +110,9 @@ def jpeg(pictures: Array, quality: Array, draws: Draws) -> Array:
 def video(pictures: Array, block: int, draws: Draws) -> Array:
     """The losses of H.264 and its kin, at a quantiser of 20 to 42: a smooth prediction that is a little
     off, and a residual whose small coefficients are dropped. It is a likeness, not a codec."""
-    xp, n, size = draws.xp, len(pictures), tuple(pictures.shape[2:])
+    xp = draws.xp
+    n = len(pictures)
+    size = tuple(pictures.shape[2:])
     step = 2 ** ((42 - 22 * draws.uniform(0, 1, n, 1, 1, 1) ** 2 - 4) / 6)
     planes = recoloured(pictures.clip(0, 255) - 128, draws.table(_colours, False))
     grid = [max(length // _MACROBLOCK, 1) for length in size]

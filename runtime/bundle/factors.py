@@ -122,9 +122,11 @@ class Axes:
         read, move = np.zeros((2, len(factors), styles), np.float32)
         for i, factor in enumerate(factors):
             if factor.channel is not None:
-                read[i, factor.channel], move[i, factor.channel] = factor.scale, 1 / factor.scale
+                read[i, factor.channel] = factor.scale
+                move[i, factor.channel] = 1 / factor.scale
             elif factor.direction is not None:
-                read[i], move[i] = factor.direction.read or 0, factor.direction.move
+                read[i] = factor.direction.read or 0
+                move[i] = factor.direction.move
         numbers = np.array([(f.offset, f.least, f.most) for f in factors], np.float32)
         return Axes(read, move, *numbers.reshape(-1, 3).T)
 

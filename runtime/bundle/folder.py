@@ -74,7 +74,8 @@ class Bundle:
             # A calibration that ends meanwhile deletes the old domain checks, so they are read at once.
             while True:
                 data = path.read_bytes()
-                bundle, held = Bundle(folder, decode(data, str(path))), {}
+                bundle = Bundle(folder, decode(data, str(path)))
+                held = {}
                 for entry in bundle.manifest.calibrations:
                     if entry.detector is not None:
                         with suppress(BundleError):  # `read` raises it again, for whoever needs the file
@@ -97,7 +98,8 @@ class Bundle:
         """A file's content, checked against its hash."""
         if name in self._held:
             return self._held[name]
-        expected, path = self.manifest.files.get(name), self.folder / name
+        expected = self.manifest.files.get(name)
+        path = self.folder / name
         remedy = "copy or export the bundle again"
         if name.endswith(".plan"):
             remedy = f"run `semint build {self.label} --out DEPLOYED` on this machine"

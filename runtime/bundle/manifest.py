@@ -194,7 +194,8 @@ def decode(data: bytes, place: str) -> Manifest:
     remedy = "copy or export the bundle again"
     try:
         content = json.loads(data)
-        version, checksum = content["format"], content.pop("checksum", None)
+        version = content["format"]
+        checksum = content.pop("checksum", None)
         digest = _digest(content)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise BundleError(f"{place} is damaged, or is not a semint manifest: {remedy}") from error

@@ -25,7 +25,9 @@ def encoder_from_1(spec: Content) -> Content:
 def _manifest_from_1(content: Content) -> Content:
     """Its promise names no camera variation, so the bundle keeps its own mix."""
     content = dict(content)
-    sizes, rules, networks = content.pop("sizes"), content["preprocessing"], content["networks"]
+    sizes = content.pop("sizes")
+    rules = content["preprocessing"]
+    networks = content["networks"]
     return content | {
         "format": 2,
         "preprocessing": {"width": rules["size"], "height": rules["size"], "mask": rules["mask"]},

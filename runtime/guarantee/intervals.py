@@ -73,10 +73,12 @@ class Widener:
         if self._any_log:
             quantiles = on_scale(quantiles, self.logs)
         sides = self._reach(quantiles)
-        sides += (sides[0] + sides[1]) * self._tolerance
+        below = sides[0]
+        above = sides[1]
+        padding = (below + above) * self._tolerance
         point = quantiles[1]
-        lower = point - sides[0]
-        upper = point + sides[1]
+        lower = point - (below + padding)
+        upper = point + (above + padding)
         if self._any_log:
             return self.within_limits(off_scale(lower, self.logs), off_scale(upper, self.logs))
         return self.within_limits(lower, upper)
@@ -84,11 +86,13 @@ class Widener:
     def within_limits(self, lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
         """No true value passes a physical limit, so cutting an interval there loses no coverage."""
         if self._one_sided:
-            lower, upper = lower - self._endless[0], upper + self._endless[1]
+            lower = lower - self._endless[0]
+            upper = upper + self._endless[1]
         if not self._limited:
             return lower, upper
-        least, most = self.least, self.most  # np.clip would take several times as long
-        return np.minimum(np.maximum(lower, least), most), np.minimum(np.maximum(upper, least), most)
+        # np.clip would take several times as long.
+        lower = np.minimum(np.maximum(lower, self.least), self.most)
+        return lower, np.minimum(np.maximum(upper, self.least), self.most)
 
     def agree(self, quantiles: Floats, recorded: Floats) -> bool:
         """Whether each end from `quantiles` is within the tolerance of the end from `recorded`."""

@@ -54,7 +54,8 @@ class Projector:
         spec = generator.spec
         z = torch.from_numpy(np.random.default_rng(seed).standard_normal((8192, spec.z_dim), np.float32))
         w = generator.latents(z.to(device()))
-        self._mean, self._deviation = w.mean(0), generator.affine(w).std(0)
+        self._mean = w.mean(0)
+        self._deviation = generator.affine(w).std(0)
         variances, directions = torch.linalg.eigh(torch.cov(w.T).reshape(spec.w_dim, -1))
         scales = variances.clamp(min=1e-6 * float(variances.max())).sqrt()
         self._colour = directions.T * scales[:, None]  # white latents to w
