@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..runtime.guarantee.domain import LEVEL, Detector
+from ..runtime.guarantee.domain import LEVEL, Detector, limit_rank
 from ..runtime.guarantee.intervals import Floats
 from .penalty import fit_penalty
 
@@ -91,7 +91,7 @@ def fit_detector(
     penalty = fit_penalty(plain, summaries, held_out, outliers)
     stored = ranked(Detector(plain.mean, plain.whitening, [], penalty))
     # A few held-out frames may be all but blank. They keep their ranks, but must not lift the limit over blank ones.
-    for scores in stored:
-        unflagged = scores[max(int(LEVEL * (len(scores) + 1)), 1) - 1 :]
+    for scores in stored:  # largest first
+        unflagged = scores[limit_rank(len(scores)) - 1 :]
         np.minimum(unflagged, plain.limit, out=unflagged)
     return Detector(plain.mean, plain.whitening, stored, penalty)

@@ -42,7 +42,7 @@ def _sampled(samples: Iterable[Sample], kept: list[Sample], rng: np.random.Gener
         yield sample
 
 
-def _fitted(fitting: Observed, tuning: Observed, views: Collection[str], made_up: Observed) -> Detector:
+def _fitted(views: Collection[str], fitting: Observed, tuning: Observed, made_up: Observed) -> Detector:
     fitting = fitting[~fitting.excluded]
     held_out = [tuning[(tuning.view == view) & ~tuning.excluded] for view in views]
     if not len(fitting) or not all(map(len, held_out)):
@@ -98,7 +98,7 @@ def fit_domain_checks(
 
     counts = _FITTED | dict.fromkeys(SHAPES if manifest.reads_boxes else (), _FITTED_SHAPES)
     taught = made_up("Showing it outliers", kept[::2], counts)
-    detectors = [_fitted(*rows, views, each) for *rows, each in zip(fitting, tuning, taught, strict=True)]
+    detectors = [_fitted(views, *rows) for rows in zip(fitting, tuning, taught, strict=True)]
 
     # The trial's outliers are fresh ones, made from other frames. The worst engine's shares are reported.
     counts = dict.fromkeys([*counts, *_UNFITTED], _TRIED)

@@ -19,8 +19,16 @@ LEVEL = 0.01
 _ZERO = np.zeros((), np.float32)  # NumPy would convert a Python number on every call
 
 
+def limit_rank(count: int) -> int:
+    """Which of `count` reference scores is the limit, from the largest as 1.
+
+    Format 1 may hold under 99. No p-value is then as small as the level, so the largest is the limit.
+    """
+    return max(int(LEVEL * (count + 1)), 1)
+
+
 def _times(rows: Floats, matrix: Floats) -> Floats:
-    """[..., G] @ [G, J], row by row. As one product, BLAS would leave a thread spinning on the engine's core."""
+    """[G] or [n, G] @ [G, J], row by row. One product would leave a BLAS thread spinning on the engine's core."""
     return rows.dot(matrix) if rows.ndim == 1 else (rows[:, None] @ matrix)[:, 0]
 
 
@@ -49,16 +57,13 @@ class Detector:
         self.penalty = None if penalty is None else Penalty(*(part.astype(np.float32) for part in penalty))
         self._ones = np.ones(0 if penalty is None else len(penalty.bias), np.float32)  # for the quickest sum
         self._references: list[list[float]] = [np.sort(scores).tolist() for scores in references]
-        # Format 1 may hold under 99 distances. No p-value is then as small as the level, so the largest is the limit.
-        self.limit = max(
-            (scores[-max(int(LEVEL * (len(scores) + 1)), 1)] for scores in self._references), default=np.inf
-        )
+        self.limit = max((scores[-limit_rank(len(scores))] for scores in self._references), default=np.inf)
 
     def whitened(self, summaries: Floats) -> Floats:
         return _times(summaries - self.mean, self.whitening)
 
     def distance(self, summaries: Floats) -> Floats:
-        """[..., G] -> [...]: the score less its penalty, which would magnify an engine's rounding."""
+        """The score less its penalty, which would magnify an engine's rounding."""
         return np.linalg.norm(self.whitened(summaries), axis=-1)
 
     def score(self, summaries: Floats) -> Floats:
@@ -133,5 +138,5 @@ def verdict(detector: Detector | None, score: float, excluded: bool) -> tuple[bo
 
 
 def domain_scores(detector: Detector | None, summaries: Floats) -> Floats:
-    """[..., G] -> [...]. With no detector, no row is more unusual than another."""
+    """With no detector, no row is more unusual than another."""
     return np.zeros(summaries.shape[:-1]) if detector is None else detector.score(summaries)

@@ -181,3 +181,11 @@ def test_one_row_and_many_get_the_same_score_and_an_enormous_one_is_flagged():
         passed, p_value = verdict(detector, float(detector.score(np.full(12, 1e30, np.float32))), False)
     assert not passed
     assert p_value <= LEVEL
+
+
+@pytest.mark.parametrize("width", [1, 6])
+def test_a_summary_that_never_varies_among_familiar_rows_still_gives_a_check(width):
+    same = np.ones((40, width), np.float32)
+    others = np.random.default_rng(0).normal(size=(30, width)).astype(np.float32)
+    detector = fit_detector(same, [(same, None)], {"blank frames": same, "noise": others, "blobs": others})
+    assert detector.score(same[0]) <= detector.limit < detector.score(others).min()
