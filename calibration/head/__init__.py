@@ -26,6 +26,7 @@ from .spreads import fit_shape
 from .terms import Terms
 
 _SPREAD_COMPONENTS = 16
+_BLIND_TAIL = 0.6  # of the share that the head aims to miss, which is a little under alpha
 _LEAST_SIDE = 0.002  # of the blind width, for a model with no error on the tuning rows
 
 
@@ -69,7 +70,9 @@ class Head:
 def _missed(promise: Promise, name: str, clips: int) -> float:
     """About the share that both ends together may miss on so many calibration clips, if these are to pass."""
     alpha = promise.alpha_of(name)
-    misses = np.searchsorted(bdtr(np.arange(clips + 1), clips, alpha), promise.delta)
+    misses = np.searchsorted(
+        bdtr(np.arange(clips + 1), clips, alpha), promise.delta / 2
+    )  # bounds are not exact
     passing = alpha if promise.bound == "crc" else float(misses) / clips
     ends = 1 if promise.sides_of(name) == "both" else 2
     return min(ends * max(passing, alpha / 3), 0.8)
@@ -112,7 +115,7 @@ class _Fit:
         terms = self.terms(tuning.inputs)
         correction, rows = self._corrected(self._rows(factor, k, tuning), k, terms)
         missed = _missed(self.manifest.promise, factor.name, self.calibration_clips)
-        ends = np.nanquantile(self.labels[:, k].astype(float), [0.55 * missed, 1 - 0.55 * missed])
+        ends = np.nanquantile(self.labels[:, k], [_BLIND_TAIL * missed, 1 - _BLIND_TAIL * missed])
         if ends[0] == ends[1]:  # nearly every label is the same
             ends = np.array(factor.span)
         rounding = 4 * np.spacing(np.abs(scaled(factor, np.array(factor.span))).max().astype(np.float32))

@@ -7,14 +7,15 @@ import numpy as np
 
 from ...runtime.guarantee.intervals import Floats
 from .rows import Rows
-from .spreads import LEVELS
 
 _BOOSTS = np.linspace(-0.5, 2.5, 13)
 _CAPS = (0.8, 0.85, 0.9, 0.95)  # shares of the blind width, which leave room for a lambda above 1
 _FLOOR = 0.1
 """Of the mean side. Tied labels would leave a side with nothing for lambda to scale."""
-_CAP_PRICE = 0.15
-_NOISE = 0.6  # over the root of the clips: how unsure the ratio of two strata's lambdas is
+_CAP_PRICE = 0.2  # a cap that is 10% higher must save 2% of the mean width
+_RECORDED = 0.9  # the weight of recorded pictures' width, beside that of the degraded ones
+_NOISE = 1.0  # over the root of the clips: how unsure the ratio of two strata's lambdas is
+_AROUND = np.geomspace(0.5, 2, 9)
 
 
 class Balance(NamedTuple):
@@ -26,6 +27,11 @@ class Balance(NamedTuple):
     cap: float
 
 
+def _log_lambdas(rows: Rows, sides: Floats, missed: float) -> Floats:
+    """[strata]. The mean over shares around `missed` is steadier than one quantile of a few rows."""
+    return np.log(rows.lambdas(sides, np.minimum(missed * _AROUND, 0.95))).mean(1)
+
+
 def _sized(
     rows: Rows, logs: Floats, boost: float, cap: float, least: float, missed: float
 ) -> tuple[Balance, Floats]:
@@ -33,7 +39,7 @@ def _sized(
     untrimmed = np.exp(logs)
     floor = _FLOOR * rows.shares[0] @ untrimmed.mean(1)
     untrimmed = np.maximum(untrimmed, floor)
-    scale = rows.lambdas(untrimmed, missed)[0]
+    scale = np.exp(_log_lambdas(rows, untrimmed, missed)[0])
     balance = Balance(boost, float(np.log(scale)), max(float(scale * floor), least), cap)
     return balance, rows.trimmed(np.maximum(scale * untrimmed, balance.floor), cap)
 
@@ -47,7 +53,6 @@ def balanced(
     pay for it, so pictures that look degraded get a `boost`, with a margin that grows as the clips get fewer.
     """
     noise = _NOISE / np.sqrt(rows.clip_count)
-    levels = (LEVELS * missed / LEVELS.mean()).clip(max=0.95)
     # Where the limits are no further apart than the blind interval's ends, they are the cap.
     capped = blind < rows.factor.most - rows.factor.least
     boosts = _BOOSTS if len(rows.strata) > 1 and hardness.any() else [0.0]
@@ -55,10 +60,9 @@ def balanced(
     for boost, share in product(boosts, _CAPS if capped else [np.inf]):
         boosted = logs + boost * hardness[:, None]
         balance, sides = _sized(rows, boosted, float(boost), share * blind, least, missed)
-        lambdas = np.log(rows.lambdas(sides, levels)).mean(1)
-        lambdas += np.log(rows.lambdas(sides, missed)[0]) - lambdas[0]
+        lambdas = _log_lambdas(rows, sides, missed)
         expected = noise * np.logaddexp.reduce(lambdas / noise)  # of the largest, given the noise
-        costs[balance] = rows.priorities(0.85) @ np.log(rows.widths(np.exp(expected) * sides))
+        costs[balance] = rows.priorities(_RECORDED) @ np.log(rows.widths(np.exp(expected) * sides))
         if capped:
             costs[balance] += _CAP_PRICE * np.log(share)
     return min(costs, key=costs.__getitem__)

@@ -13,6 +13,8 @@ OWN_FEATURES = len(KNOTS) + 3
 """A factor's own come first: the bends, the network's two sides, and the hardness. Then come the shared ones."""
 
 _OWN_POWER = 0.7  # mean width is least when spreads vary less than the errors' true scale does
+_BEND = 1.0  # the expected change in a side's logarithm, for a deviation of the point
+_LOOK = 0.25  # and for one of the first principal component
 _COMPONENTS = 48
 _FAINTEST = 1e-3  # of the first component's variance. In fainter ones int8's rounding would dominate.
 _PSEUDO_ROWS = 5  # of the usual error, added to each kind of corruption
@@ -47,10 +49,10 @@ def fit_hardness(
 def prior_and_directions(rows: Rows, components: int, terms: Floats) -> tuple[Floats, Floats]:
     """For `fit_shape`: the prior weights of the features [F, 2], and the ways in which they may move [D, F, 2]."""
     own = len(KNOTS)
-    bends = np.repeat(0.5 * unit_scales(rows.point[:, None]), own)
+    bends = np.repeat(_BEND * unit_scales(rows.point[:, None]), own)
     # How far each feature may move both sides together, and apart.
-    together = np.r_[bends, 0, 0, 2, np.full(components, 0.3), 0.1 * unit_scales(terms)]
-    apart = np.r_[bends, 0, 0, 0.5, np.full(components, 0.3), 0.05 * unit_scales(terms)]
+    together = np.r_[bends, 0, 0, 2, np.full(components, _LOOK), 0.1 * unit_scales(terms)]
+    apart = np.r_[bends, 0, 0, 0.5, np.full(components, _LOOK), 0.05 * unit_scales(terms)]
     same = np.zeros((len(together), 2))
     same[own : own + 2] = np.eye(2)
     directions = [

@@ -17,7 +17,7 @@ _FOLDS = 5
 _SOFTNESS = 0.1  # of the loss's corner, in logarithms
 _PAST_LIMITS = 0.2  # what width costs where a limit cuts it off: enough to keep it finite
 _MISSED = 0.1  # the shape is fitted at this share, since few rows say little of a thinner tail
-LEVELS = np.linspace(0.04, 0.15, 8)
+_LEVELS = np.linspace(0.04, 0.15, 8)
 """Widths are compared over these shares missed, which is steadier than at one."""
 
 
@@ -33,11 +33,11 @@ class Shape(NamedTuple):
     score: float
 
 
-def score(rows: Rows, sides: Floats) -> float:
+def _score(rows: Rows, sides: Floats) -> float:
     """The mean logarithm of width, with each stratum at its own lambda. Recorded pictures count most."""
     logs = [
         np.mean([np.log(rows.widths(lam * sides)[i]) for lam in lambdas])
-        for i, lambdas in enumerate(rows.lambdas(sides, LEVELS))
+        for i, lambdas in enumerate(rows.lambdas(sides, _LEVELS))
     ]
     return float(rows.priorities(0.75) @ logs)
 
@@ -100,7 +100,7 @@ def fit_shape(rows: Rows, features: Floats, prior: Floats, directions: Floats, l
     problem = _Problem(rows, start, design)
 
     def scored(logs: Floats) -> float:
-        return score(rows, np.maximum(np.exp(logs.clip(-60, 60)), least))
+        return _score(rows, np.maximum(np.exp(logs.clip(-60, 60)), least))
 
     if rows.clip_count < _FOLDS:
         return Shape(prior, bias, start, scored(start))

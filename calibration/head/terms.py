@@ -33,7 +33,8 @@ class Terms:
     """`maximum(inputs @ mixing + offset, floor)` [n, T], and then the logarithms of the first `logs` columns.
 
     The inputs are first brought within `limits` [2, S], so that a row far outside training stays finite.
-    A box gives its geometry, in which the logarithm of a distance is nearly linear. Any other input is a term.
+    A box gives its geometry, in which the logarithm of a distance is nearly linear. Any other input is a term,
+    and so is its logarithm if it was always positive.
     """
 
     mixing: Floats
@@ -46,16 +47,22 @@ class Terms:
     def of(inputs: Sequence[SideInput]) -> "Terms":
         count = len(inputs)
         boxed = tuple(each.name for each in inputs[: len(BOX)]) == BOX
-        rows = []
+        plain = np.eye(count)
+        logged = []
+        linear = []
         if boxed:
             rows = [[*row[:-2], *np.zeros(count - len(BOX)), *row[-2:]] for row in _BOX_TERMS]
+            logged = rows[:2]
+            linear = rows[2:]
         for i in range(len(BOX) if boxed else 0, count):
             low, high = inputs[i].span
             middle = (low + high) / 2
-            rows.append([*np.eye(count)[i], -middle, inputs[i].allowed[0] - middle])
-        table = np.reshape(rows, (len(rows), count + 2))
+            linear.append([*plain[i], -middle, inputs[i].allowed[0] - middle])
+            if low > 0:
+                logged.append([*plain[i], 0, low / 2])
+        table = np.reshape([*logged, *linear], (len(logged) + len(linear), count + 2))
         limits = np.reshape([each.allowed for each in inputs], (count, 2)).T
-        return Terms(table[:, :-2].T, table[:, -2], table[:, -1], 2 if boxed else 0, limits)
+        return Terms(table[:, :-2].T, table[:, -2], table[:, -1], len(logged), limits)
 
     def __call__(self, inputs: Floats) -> Floats:
         terms = np.maximum(inputs.clip(*self.limits) @ self.mixing + self.offset, self.floor)

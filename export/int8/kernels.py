@@ -13,7 +13,7 @@ from .activations import Activation
 
 _SCALE_FREE = ("Relu", "MaxPool", "Add")  # scaling a channel of their inputs scales their output's alike
 _FAINTEST = 0.03  # of a map's peak. A channel that was nearly silent here must not be magnified without end.
-_DENSE_POWER = 0.5  # evening out a dense convolution's input makes its weights uneven, so go half way
+_DENSE_POWER = 0.75  # evening out a dense convolution's input makes its weights uneven, so stop short
 
 
 def _whole(weight: Floats) -> Floats:
