@@ -1,7 +1,7 @@
 """Turn three public drives of a model car into a labelled folder: frames, and truth.csv.
 
     git clone https://github.com/criscola/donkeycar && git -C donkeycar checkout ff5a5fab9
-    python examples/track/prepare.py donkeycar track [--hold-out DRIVE]
+    python examples/track/prepare.py donkeycar track [--hold-out DRIVE] [--video]
 
 The data are from github.com/criscola/donkeycar (MIT, under the licence of Donkey Car by Will Roscoe).
 Each frame is a 160 x 120 JPEG, and its label is the driver's steering command, from -1 to 1.
@@ -23,6 +23,7 @@ DRIVES = {
     "second": "mycar/tubs/track_2/training_2/data",
     "third": "mycar/tubs/track_2/training_3/data",
 }
+FRAME_RATE = 20
 CLIP_FRAMES = 40  # two seconds
 SPLITS = ("train", "calibrate", "train", "test", "train")  # clips take these in turn
 
@@ -46,7 +47,18 @@ def fingerprint(path):
     return hashlib.sha256(data).digest()
 
 
-def main(source, out, hold_out):
+def write_video(paths, file):
+    import av
+
+    with av.open(file, "w") as container:
+        stream = container.add_stream("libx264", rate=FRAME_RATE, options={"crf": "18"})
+        stream.width, stream.height = Image.open(paths[0]).size
+        for path in paths:
+            container.mux(stream.encode(av.VideoFrame.from_image(Image.open(path))))
+        container.mux(stream.encode())
+
+
+def main(source, out, hold_out, video):
     drives = {name: {} for name in DRIVES}
     for name, place in DRIVES.items():
         for record, path in records(source / place):
@@ -55,18 +67,21 @@ def main(source, out, hold_out):
     copies = Counter(digest for drive in drives.values() for digest in drive)
     frames = [frame for d in drives.values() for digest, frame in d.items() if digest and copies[digest] == 1]
     out.mkdir(parents=True)
+    if video:
+        write_video([path for _, _, path in frames], out / "track.mp4")
     with (out / "truth.csv").open("w", newline="") as file:
         table = csv.writer(file)
-        table.writerow(["file", "steering", "sequence", "split"])
-        for name, record, path in frames:
+        table.writerow(["frame" if video else "file", "steering", "sequence", "split"])
+        for number, (name, record, path) in enumerate(frames):
             clip = record["_index"] // CLIP_FRAMES
             split = SPLITS[clip % len(SPLITS)]
             if hold_out:
                 split = "test" if name == hold_out else split.replace("test", "train")
             copy = f"{split}/{name}-{record['_index']:05d}.jpg"
-            (out / split).mkdir(exist_ok=True)
-            shutil.copyfile(path, out / copy)
-            table.writerow([copy, record["user/angle"], f"{name}-{clip}", split])
+            if not video:
+                (out / split).mkdir(exist_ok=True)
+                shutil.copyfile(path, out / copy)
+            table.writerow([number if video else copy, record["user/angle"], f"{name}-{clip}", split])
     print(f"Wrote {len(frames):,} frames and truth.csv to {out}")
 
 
@@ -75,4 +90,5 @@ if __name__ == "__main__":
     parser.add_argument("source", type=Path, help="a clone of the data")
     parser.add_argument("out", type=Path, help="a folder to create")
     parser.add_argument("--hold-out", choices=DRIVES, help="test on this whole drive, and on nothing else")
+    parser.add_argument("--video", action="store_true", help="write one H.264 video in place of the frames")
     main(**vars(parser.parse_args()))
