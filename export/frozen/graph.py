@@ -11,8 +11,9 @@ from ...runtime.bundle.manifest import Manifest
 from ...runtime.guarantee.calibrated import Calibrated
 from ...runtime.inputs.frames import box_shares
 from ..editing import Editor, Shape
-from .boxes import box_frames, cut_boxes, shares_of
+from .boxes import cut_boxes, shares_of
 from .calibration import all_of, allowed, familiar, finite, intervals
+from .crops import box_frames
 from .resize import Camera, Resizer, whole_frames
 from .sums import Target
 

@@ -151,7 +151,7 @@ def _resized_plane(resizer: Resizer, image: str, plane: Plane, box: Box) -> str:
     if late > 1 and resizer.target == "openvino":
         x = add("Slice", x, [0], [late * across.blocks], [1])
         x = resizer.added(add("Reshape", x, [0, across.blocks, late, -1]))
-    elif late > 1:
+    elif late > 1:  # from left to right, on any engine
         starts = late * np.arange(across.blocks)
         x, *rest = (add("Gather", x, starts + column, axis=1) for column in range(late))
         for column in rest:

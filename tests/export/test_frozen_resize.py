@@ -8,7 +8,8 @@ import pytest
 from onnx import TensorProto
 
 from semint.export.editing import Editor, open_session
-from semint.export.frozen.boxes import box_frames, cut_boxes, shares_of
+from semint.export.frozen.boxes import cut_boxes, shares_of
+from semint.export.frozen.crops import box_frames
 from semint.export.frozen.resize import Camera, Resizer, whole_frames
 from semint.runtime import InputError
 from semint.runtime.backends.engines import Engine
