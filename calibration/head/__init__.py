@@ -19,7 +19,7 @@ from ...runtime.bundle.promise import Promise
 from ...runtime.guarantee.intervals import Floats
 from ..scoring.observe import Observed
 from .balance import balanced
-from .features import KNOTS, OWN_FEATURES, fit_hardness, principal_directions, prior_and_directions
+from .features import KNOTS, OWN_FEATURES, fit_hardness, principal_directions, priors_and_directions
 from .points import Correction, corrected
 from .rows import Rows, scaled
 from .spreads import fit_shape
@@ -129,8 +129,8 @@ class _Fit:
         knots = np.quantile(rows.point, KNOTS)
         bends = np.maximum(rows.point[:, None] - knots, 0)
         features = [bends, np.log(np.maximum(own, own_floor)), hardness, tuning.summaries @ leading, terms]
-        prior, directions = prior_and_directions(rows, leading.shape[1], terms)
-        shape = fit_shape(rows, np.column_stack(features), prior, directions, least)
+        priors, directions = priors_and_directions(rows, leading.shape[1], terms)
+        shape = fit_shape(rows, np.column_stack(features), priors, directions, least)
         balance = balanced(rows, shape.held_out, hardness, float(np.ptp(ends)), least, missed)
 
         first, on_components, on_terms = np.split(shape.weights, np.cumsum([OWN_FEATURES, leading.shape[1]]))

@@ -12,7 +12,9 @@ KNOTS = (0, 0.25, 0.5, 0.75)
 OWN_FEATURES = len(KNOTS) + 3
 """A factor's own come first: the bends, the network's two sides, and the hardness. Then come the shared ones."""
 
-_OWN_POWER = 0.7  # mean width is least when spreads vary less than the errors' true scale does
+_OWN_POWERS = (1.0, 0.6)
+"""Of a network's own spreads. Unless labels tie, mean width is least when they vary less than the errors' scale."""
+_CLEAN = 0.8  # of the recorded pictures get no hardness
 _BEND = 1.0  # the expected change in a side's logarithm, for a deviation of the point
 _LOOK = 0.25  # and for one of the first principal component
 _COMPONENTS = 48
@@ -42,12 +44,12 @@ def fit_hardness(
     kinds = np.unique(np.where(rows.strata[0], "", corruption), return_inverse=True)[1]
     growth = np.log((np.bincount(kinds, errors / usual) + _PSEUDO_ROWS) / (np.bincount(kinds) + _PSEUDO_ROWS))
     fit = ridge(components, growth[kinds], rows.clips, np.ones(components.shape[1]))
-    clean = float(np.median(fit.held_out[rows.strata[0]]))
+    clean = float(np.quantile(fit.held_out[rows.strata[0]], _CLEAN))
     return fit.weights, fit.bias - clean, np.maximum(fit.held_out - clean, 0)
 
 
-def prior_and_directions(rows: Rows, components: int, terms: Floats) -> tuple[Floats, Floats]:
-    """For `fit_shape`: the prior weights of the features [F, 2], and the ways in which they may move [D, F, 2]."""
+def priors_and_directions(rows: Rows, components: int, terms: Floats) -> tuple[Floats, Floats]:
+    """For `fit_shape`: the prior weights of the features [P, F, 2], and the ways in which they may move [D, F, 2]."""
     own = len(KNOTS)
     bends = np.repeat(_BEND * unit_scales(rows.point[:, None]), own)
     # How far each feature may move both sides together, and apart.
@@ -60,7 +62,7 @@ def prior_and_directions(rows: Rows, components: int, terms: Floats) -> tuple[Fl
         np.diag(apart)[apart > 0, :, None] * [-1, 1],
         [same, 0.5 * same[:, ::-1]],
     ]
-    prior = _OWN_POWER * same
+    priors = np.multiply.outer(_OWN_POWERS, same)
     if rows.factor.widening == "log":  # the point's size is part of that scale
-        prior[0] = _OWN_POWER - 1
-    return prior, np.concatenate(directions)
+        priors[:, 0] = np.subtract(_OWN_POWERS, 1)[:, None]
+    return priors, np.concatenate(directions)

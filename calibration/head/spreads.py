@@ -1,17 +1,19 @@
 """How one factor's spreads vary from row to row: a small penalised regression of their logarithms."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from ...runtime.guarantee.intervals import Floats
 from .ridge import folds
 from .rows import Rows
 
-_PENALTIES = (1e4, 100.0, 15.0, 2.0, 0.3)  # for all the rows together. The first keeps the prior.
+_PENALTIES = (1e4, 100.0, 15.0, 2.0, 0.3)  # for all the rows together. The first fits only the biases.
+_TEMPERATURE = 0.1  # over the root of the clips: a difference in the logarithm of width that is only noise
 _BIAS_PENALTIES = (1e-3, 1.0)  # of the common size, and of the difference between the sides
 _FOLDS = 5
 _SOFTNESS = 0.1  # of the loss's corner, in logarithms
@@ -33,13 +35,14 @@ class Shape(NamedTuple):
     score: float
 
 
-def _score(rows: Rows, sides: Floats) -> float:
+def _score(rows: Rows, logs: Floats, least: float) -> float:
     """The mean logarithm of width, with each stratum at its own lambda. Recorded pictures count most."""
-    logs = [
+    sides = np.maximum(np.exp(logs.clip(-60, 60)), least)
+    widths = [
         np.mean([np.log(rows.widths(lam * sides)[i]) for lam in lambdas])
         for i, lambdas in enumerate(rows.lambdas(sides, _LEVELS))
     ]
-    return float(rows.priorities(0.75) @ logs)
+    return float(rows.priorities(0.75) @ widths)
 
 
 class _Problem:
@@ -84,37 +87,46 @@ class _Problem:
         return steps * minimize(loss, np.zeros(size), jac=True, method="L-BFGS-B", options={"maxiter": 40}).x
 
 
-def fit_shape(rows: Rows, features: Floats, prior: Floats, directions: Floats, least: float) -> Shape:
-    """`features` are [n, F]. The weights start at `prior` [F, 2], and may move along `directions` [D, F, 2].
+def _votes(rows: Rows, candidates: Iterable[Floats], least: float) -> Floats:
+    """Weights for an average of the candidates. With few clips, picking the best would mostly pick noise."""
+    scores = np.array([_score(rows, logs, least) for logs in candidates])
+    return softmax(-scores * np.sqrt(rows.clip_count) / _TEMPERATURE)
 
-    Each direction is as long as the move that one expects along it. Fits under several penalties are averaged,
-    by how narrow they are on clips left out: with few clips, picking the best would mostly pick noise.
+
+def _bias(rows: Rows, logs: Floats, least: float) -> float:
+    """What brings these logarithms of sides to the size of the errors."""
+    sides = np.exp(logs)
+    return float(np.log(max(rows.lambdas(sides, _MISSED)[0], least / sides.mean())))
+
+
+def fit_shape(rows: Rows, features: Floats, priors: Floats, directions: Floats, least: float) -> Shape:
+    """`features` are [n, F]. The weights start among `priors` [P, F, 2], and may move along `directions` [D, F, 2].
+
+    Each direction is as long as the move that one expects along it. Fits under several penalties are averaged with
+    the start, by how narrow they are on clips left out.
     """
-    start = features @ prior
-    bias = np.full(2, np.log(max(rows.lambdas(np.exp(start), _MISSED)[0], least / np.exp(start).mean())))
-    start += bias
+    sized = [logs + _bias(rows, logs, least) for logs in features @ priors]
+    prior = np.tensordot(_votes(rows, sized, least), priors, 1)
+    bias = np.full(2, _bias(rows, features @ prior, least))
+    start = features @ prior + bias
+    if rows.clip_count < _FOLDS:
+        return Shape(prior, bias, start, _score(rows, start, least))
+
     centre = rows.shares[0] @ features
     biases = np.array([[1.0, -1.0], [1.0, 1.0]])  # [side, coefficient]
     moves = np.tensordot(features - centre, directions, (1, 1)).swapaxes(1, 2)
     design = np.concatenate([moves, np.broadcast_to(biases, (len(features), 2, 2))], 2)
     problem = _Problem(rows, start, design)
-
-    def scored(logs: Floats) -> float:
-        return _score(rows, np.maximum(np.exp(logs.clip(-60, 60)), least))
-
-    if rows.clip_count < _FOLDS:
-        return Shape(prior, bias, start, scored(start))
-    held_out = np.array([start] * len(_PENALTIES))
-    fits = np.zeros((len(_PENALTIES), design.shape[2]))
+    held_out = np.array([start] * (1 + len(_PENALTIES)))
+    fits = np.zeros((len(held_out), design.shape[2]))
     for held in folds(rows.clips, _FOLDS):
-        for logs, fit, penalty in zip(held_out, fits, _PENALTIES, strict=True):
+        for i, penalty in enumerate(_PENALTIES, 1):
             coefficients = problem.solve(~held, penalty)
-            logs[held] += design[held] @ coefficients
-            fit += coefficients / _FOLDS
-    scores = np.array([scored(logs) for logs in held_out])
-    votes = np.exp((scores.min() - scores) * np.sqrt(rows.clip_count) / 0.2)
-    votes /= votes.sum()
+            held_out[i, held] += design[held] @ coefficients
+            fits[i] += coefficients / _FOLDS
+    votes = _votes(rows, held_out, least)
     coefficients = votes @ fits
     moved = np.tensordot(coefficients[:-2], directions, 1)
     logs = np.tensordot(votes, held_out, 1)
-    return Shape(prior + moved, bias + biases @ coefficients[-2:] - centre @ moved, logs, scored(logs))
+    bias += biases @ coefficients[-2:] - centre @ moved
+    return Shape(prior + moved, bias, logs, _score(rows, logs, least))
