@@ -27,6 +27,8 @@ from .terms import Terms
 
 _SPREAD_COMPONENTS = 16
 _BLIND_TAIL = 0.6  # of the share that the head aims to miss, which is a little under alpha
+_OWN_FLOOR = 0.02  # of the network's mean side: below this, rounding decides the logarithm
+_BEYOND = 0.5  # how far a side's logarithm may go past those of the tuning rows
 _LEAST_SIDE = 0.002  # of the blind width, for a model with no error on the tuning rows
 
 
@@ -70,9 +72,8 @@ class Head:
 def _missed(promise: Promise, name: str, clips: int) -> float:
     """About the share that both ends together may miss on so many calibration clips, if these are to pass."""
     alpha = promise.alpha_of(name)
-    misses = np.searchsorted(
-        bdtr(np.arange(clips + 1), clips, alpha), promise.delta / 2
-    )  # bounds are not exact
+    # Half of delta, since the bounds ask for a little more than this exact test would.
+    misses = np.searchsorted(bdtr(np.arange(clips + 1), clips, alpha), promise.delta / 2)
     passing = alpha if promise.bound == "crc" else float(misses) / clips
     ends = 1 if promise.sides_of(name) == "both" else 2
     return min(ends * max(passing, alpha / 3), 0.8)
@@ -102,8 +103,11 @@ class _Fit:
         if self.training is None or not terms.size:
             return None, rows
         factor = rows.factor
-        truth, inputs, clips = (part[~np.isnan(self.training.truth[:, k])] for part in self.training)
-        found = corrected(rows, terms, self.terms(inputs), scaled(factor, truth[:, k]), clips)
+        known = ~np.isnan(self.training.truth[:, k])
+        truth = scaled(factor, self.training.truth[known, k])
+        found = corrected(
+            rows, terms, self.terms(self.training.inputs[known]), truth, self.training.clips[known]
+        )
         if found is None:
             return None, rows
         correction, point = found
@@ -122,7 +126,7 @@ class _Fit:
         least = float(max(_LEAST_SIDE * np.ptp(scaled(factor, ends)), rounding))
 
         own = np.diff(scaled(factor, tuning.ends[:, :, k].astype(float)))
-        own_floor = max(0.02 * float(own.mean()), least / 10)
+        own_floor = max(_OWN_FLOOR * float(own.mean()), least / 10)
         components = tuning.summaries @ self.basis
         hardness_weights, hardness_bias, hardness = fit_hardness(rows, tuning.corruption, components)
         leading = self.basis[:, :_SPREAD_COMPONENTS]
@@ -145,7 +149,7 @@ class _Fit:
             hardness_bias=hardness_bias,
             weights=np.vstack([first, leading @ on_components, on_terms]),
             bias=shape.bias + balance.shift,
-            limits=np.maximum([logs.min(0) - 0.5, logs.max(0) + 0.5], np.log(balance.floor)),
+            limits=np.maximum([logs.min(0) - _BEYOND, logs.max(0) + _BEYOND], np.log(balance.floor)),
             cap=balance.cap,
             score=shape.score,
         )
@@ -184,16 +188,16 @@ def fit_head(
     terms = Terms.of(manifest.inputs)
     basis = principal_directions(tuning.summaries.astype(float))
     fit = _Fit(manifest, tuning, labels, training, calibration_clips, terms, basis)
-    labelled = tuning.known[tuning.view == RECORDED].any(0)
-    places = {name: k for k, name in enumerate(manifest.names) if labelled[k]}
+    counts = tuning.known[tuning.view == RECORDED].sum(0)
+    places = {name: k for k, name in enumerate(manifest.names) if counts[k]}
     heads = []
     for factor in manifest.factors:
         if factor.name not in places:
             heads.append(_unchanged(factor, len(basis), len(terms.floor)))
             continue
-        scales = ("log", "linear") if factor.span[0] > 0 else ("linear",)
-        options = [factor.model_copy(update={"widening": scale}) for scale in scales]
-        heads.append(
-            min((fit.factor(each, places[factor.name]) for each in options), key=attrgetter("score"))
-        )
+        k = places[factor.name]
+        positive = min(factor.span[0], np.nanmin(labels[:, k])) > 0
+        scales = ("log", "linear") if positive else ("linear",)
+        options = [fit.factor(factor.model_copy(update={"widening": scale}), k) for scale in scales]
+        heads.append(min(options, key=attrgetter("score")))
     return Head(terms, heads)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, inliner, numpy_helper
+from onnx import TensorProto, external_data_helper, inliner, numpy_helper
 
 from ...runtime.errors import InputError
 from ..editing import Editor, ends_of, open_session, refusing, shapes_of
@@ -34,7 +34,7 @@ def _load_linked_data(model: onnx.ModelProto, path: Path) -> None:
                 target = link.resolve()
                 if target.is_relative_to(cache):
                     entry.value = target.name
-                    onnx.external_data_helper.load_external_data_for_tensor(tensor, str(target.parent))
+                    external_data_helper.load_external_data_for_tensor(tensor, str(target.parent))
                     tensor.data_location = TensorProto.DEFAULT
                     tensor.ClearField("external_data")
                 break

@@ -67,9 +67,9 @@ class Fitted:
             f'<ir_version: 8, opset_import: ["": 18]> g ({row} input {second}) => ({row} output) '
             "{ output = Identity(input) }"
         )
-        graph = with_head(network, self.head, self._width + 1)
-        lint("the head", graph)
-        self._session = open_session(graph)
+        self.graph = with_head(network, self.head, self._width + 1)
+        lint("the head", self.graph)
+        self._session = open_session(self.graph)
 
     def quantiles(self, rows):
         """[3, n, K]"""
@@ -215,6 +215,39 @@ def test_a_box_corrects_the_point_only_if_it_tells_something(informative):
     else:
         assert np.array_equal(point, fresh.ends[:, 1].clip(train.truth.min() / 2))
     assert np.isfinite(fitted.quantiles(replace(fresh, inputs=fresh.inputs * -1e30))).all()
+
+
+def test_tensorrt_builds_a_head_with_both_scales_and_a_correction():
+    pytest.importorskip("tensorrt_rtx")
+    from semint.runtime.backends.gpu.plans import build_plan
+
+    rng = np.random.default_rng(0)
+    boxes = rng.uniform(0.05, 0.4, (100, 4))
+    truth = np.c_[3 / boxes[:, 3] * rng.lognormal(0, 0.05, 100), rng.normal(size=100)]
+    rows = observed(truth, truth * rng.lognormal(0, 0.3, (100, 2)), inputs=boxes)
+    fitted = Fitted(rows, truth, training=Training(truth, boxes, rows.clip))
+    assert {"Where", "Log"} <= {node.op_type for node in fitted.graph.graph.node}
+    assert fitted.head.factors[0].correction
+    profile = {"input": ((4, 7),) * 3, "inputs": ((4, 4),) * 3}
+    assert build_plan("encoder.fp32.onnx", fitted.graph.SerializeToString(), [profile])
+
+
+def test_spreads_that_are_right_already_lose_no_width():
+    """The errors are uniform, so flattening the network's own spreads only loses."""
+
+    def rows(rng, n):
+        scale = rng.choice([0.02, 0.1, 0.5], n)
+        point = rng.normal(size=n)
+        truth = point + scale * rng.uniform(-1, 1, n)
+        return observed(truth, point, scale[:, None, None], rng.normal(size=(n, 20)))
+
+    costs = []
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        fresh = rows(rng, 4000)
+        own = 0.91 * np.ptp(fresh.ends, axis=1).mean()
+        costs.append(Fitted(rows(rng, 300), fresh.truth).widths(fresh).mean() / own)
+    assert np.mean(costs) < 1.03
 
 
 def test_a_factor_with_no_tuning_label_keeps_its_own_spreads():
