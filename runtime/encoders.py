@@ -105,10 +105,15 @@ class Encoders:
     def _side_by_side(self) -> list[Encoder]:
         """Two encoders with half a CPU's threads each, which take the place of the largest batch, or else none."""
         if self._lanes is None:
-            self._lanes = []
-            if self._lane_threads:
+            opened: list[Encoder] = []
+
+            def open_lane() -> None:
                 with suppress(SemintError):  # bf16 rounds otherwise on other threads, and may fail its probes
-                    self._lanes = [self._open(self._lane_threads, LANE_BATCH) for _ in range(2)]
+                    opened.append(self._open(self._lane_threads, LANE_BATCH))
+
+            if self._lane_threads and self.worker is not None:
+                self.worker.both(open_lane, open_lane)
+            self._lanes = opened if len(opened) == 2 else []
         return self._lanes
 
     def _best(self, count: int) -> list[Encoder]:
@@ -116,6 +121,8 @@ class Encoders:
         count = worth_running(count, self._brief)
         if count >= 2 * LANE_BATCH and (lanes := self._side_by_side()):
             return lanes
+        if self._brief and count >= LANE_BATCH and (lanes := self._side_by_side()):
+            return lanes[:1]  # which spares compiling a third
         padded = [size for size in BATCHES if size >= count] if self.gpu else []
         sizes = padded + [size for size in reversed(BATCHES) if size <= count]
         return [next(filter(None, map(self._opened, sizes)))]

@@ -25,8 +25,8 @@ Frames = Callable[[int, int, Worker | None], Sequence[Pixels] | Pixels]
 LANE_BATCH = 4
 """The batch size of each of the two runners."""
 
-_BRIEF = 0.00025
-"""Seconds on one thread. Two threads were no quicker than one up to 0.33 ms, and slower after a camera's pause."""
+_BRIEF = 0.0005
+"""Seconds on one thread. Below this, a second saved under a fifth back to back, and nothing after a pause."""
 _TRIALS = 10
 _SMALL = 3e10
 """A graph's bytes times its frame's pixels, which a convolutional network's work follows. `road` in int8 has 2e10."""

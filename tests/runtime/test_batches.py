@@ -158,7 +158,7 @@ def test_fewer_threads_are_used_only_if_they_reproduce_the_probes(two_cpus, monk
     monkeypatch.setattr("semint.runtime.lanes._BRIEF", 1e6)
     with load("road", backend="onnxruntime", threads=2) as model:
         assert_alike(model.predict_batch(IMAGES[:17]), expected, model.precision)
-    assert opened == [(1, 1), (2, 1), (1, 4), (2, 16)]
+    assert opened == [(1, 1), (2, 1), (1, 4), (1, 4), (2, 16)]
 
 
 def test_a_batch_size_that_fails_its_probes_is_passed_over_with_a_warning(tiny_copy, runs):
