@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _FITTED = {
     "blank frames": 768,
-    "noise": 320,
+    "noise": 704,
     "blobs": 96,
     "inverted pictures": 96,
     "upside-down pictures": 96,

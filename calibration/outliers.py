@@ -48,7 +48,10 @@ def _noise(picture: Pixels, rng: np.random.Generator) -> Floats:
     grain = _log_uniform(1, 4, rng) if rng.random() < 0.5 else 1
     height, width = (max(round(side / grain), 1) for side in picture.shape[:2])
     noise = rng.standard_normal((height, width, rng.choice([1, 3])), np.float32)
-    if rng.random() < 0.5:
+    choice = rng.random()
+    if choice < 0.4:
+        return 127.5 + rng.uniform(50, 90) * noise  # as of random bytes
+    if choice < 0.65:
         return 127.5 + _log_uniform(3, 200, rng) * noise
     return _colour(picture, rng) + _log_uniform(20, 100, rng) * noise
 
