@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -18,7 +19,8 @@ ALWAYS = ("blank frames", "noise")
 SHAPES = {"narrow boxes": "box_width", "flat boxes": "box_height"}
 """The kinds that only a bundle that reads boxes has, and the side that each shortens."""
 
-_GREYS = 256
+# What failed cameras and decoders give: any grey, a pure colour, or the green of zeroed YUV.
+_FAULTS = [*((level,) * 3 for level in range(256)), *product((0, 255), repeat=3), (0, 135, 0)]
 
 
 def _log_uniform(low: float, high: float, rng: np.random.Generator) -> float:
@@ -103,7 +105,7 @@ def outliers(
 ) -> Iterator[Sample]:
     """So many samples of each kind, which is named as their `corruption`.
 
-    Where there is room, the blank frames start with every level of grey.
+    Where there is room, the blank frames start with the colours of common faults.
     """
     for kind, count in counts.items():
         for i in range(count):
@@ -111,8 +113,8 @@ def outliers(
             inputs = sample.inputs
             if kind in SHAPES:
                 picture, inputs = _cut_box(sample, SHAPES[kind], rng)
-            elif kind == "blank frames" and count > _GREYS > i:
-                picture = np.full((1, 1, 1), i, np.uint8)
+            elif kind == "blank frames" and count > len(_FAULTS) > i:
+                picture = np.array([[_FAULTS[i]]], np.uint8)
             else:
                 picture = _PICTURES[kind](sample.frame[..., :3], rng)
             yield replace(sample, frame=_stretched(picture, sample.frame), corruption=kind, inputs=inputs)

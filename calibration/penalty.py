@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 from scipy.special import expit
 
-from ..runtime.guarantee.domain import Detector, Penalty
+from ..runtime.guarantee.domain import LEVEL, Detector, Penalty
 from ..runtime.guarantee.intervals import Floats
 from .outliers import ALWAYS, SHAPES
 
@@ -62,16 +62,19 @@ def _plane(detector: Detector, familiar: Floats, held_out: Floats, outliers: Flo
     return Penalty(detector.limit * on_white[:, None], detector.limit * np.array([bias - onset]), np.zeros(1))
 
 
-def _shrinkage(reaches: Floats) -> float:
-    """The share of their radii that balls keep, given the share at which each held-out row would be inside one.
-
-    It is 0 if the user's own frames are of this kind, as when a model measures a flat colour.
-    """
-    same = reaches < 0.05
-    if same.mean() > _MOST_SAME:
-        return 0.0
-    share = float(np.quantile(reaches[~same], _MOST_NEAR))
-    return share if share > 0.4 else 0.0
+def _radii(centres: Floats, familiar: Floats, held_out: Floats) -> Floats:
+    """For each centre, how far its ball may reach without taking in familiar rows. All three are whitened."""
+    distances = cdist(familiar, centres)
+    unlike = distances.min(1) > _SAME
+    if unlike.any():
+        radii = _RADIUS * distances[unlike].min(0)
+        reaches = (cdist(held_out, centres) / radii).min(1, initial=1)  # in radii
+        same = reaches < 0.05
+        if same.mean() <= _MOST_SAME and (share := np.quantile(reaches[~same], _MOST_NEAR)) > 0.4:
+            return share * radii
+    # The user's own frames are of this kind, as when a model measures a flat colour. Only far centres keep a ball.
+    gap = np.quantile(cdist(held_out, familiar).min(1), 1 - LEVEL)
+    return _RADIUS * np.maximum(distances.min(0) - gap, 0)
 
 
 def _balls(detector: Detector, familiar: Floats, held_out: Floats, outliers: Floats) -> Penalty:
@@ -80,14 +83,13 @@ def _balls(detector: Detector, familiar: Floats, held_out: Floats, outliers: Flo
     A classifier would also claim the unseen ground around them, such as a barer floor on a later drive.
     """
     centres = detector.whitened(outliers[detector.score(outliers) < 2 * detector.limit]).astype(np.float64)
-    distances = cdist(detector.whitened(familiar), centres)
-    unlike = distances.min(1, initial=np.inf) > _SAME
-    radii = _RADIUS * distances[unlike].min(0, initial=3 * detector.limit + _SAME)
-    radii *= _shrinkage((cdist(detector.whitened(held_out), centres) / radii).min(1, initial=1))
+    if not len(centres):
+        return Penalty(centres.T, np.zeros(0), np.zeros(0))
+    radii = _radii(centres, detector.whitened(familiar), detector.whitened(held_out))
     well_inside = cdist(centres, centres) < radii / 2
     kept = np.zeros(len(centres), bool)
     for i in np.argsort(-radii):
-        kept[i] = radii[i] > 0 and not well_inside[i, kept].any()
+        kept[i] = radii[i] > _SAME / 10 and not well_inside[i, kept].any()
     centres = centres[kept]
     depth = _DEPTH * detector.limit
     curvature = depth / radii[kept] ** 2

@@ -83,13 +83,16 @@ def test_black_frames_among_the_familiar_ones_are_still_flagged(old, rows):
 
 def test_a_model_of_flat_colours_keeps_its_own_frames_and_says_that_the_check_is_weak(old, rows, caplog):
     flat = []
-    for row, colour in zip(rows, np.random.default_rng(0).integers(0, 256, (len(rows), 3)), strict=True):
+    colours = np.random.default_rng(0).integers(60, 200, (len(rows), 3))
+    colours[-1] = 255, 0, 255
+    for row, colour in zip(rows, colours, strict=True):
         frame = np.zeros_like(row.frame)
         frame[..., :3] = colour
         flat.append(replace(row, frame=frame))
     with caplog.at_level("INFO", "semint"):
         flagged = fitted(old, flat[:200], flat[200:300])
     assert flagged(flat[300:]) < MOST_FLAGGED
+    assert flagged(flat[-1:]) == 1
     assert "lets some blank frames" in caplog.text
     assert "weak against" in caplog.text
     assert "100 tuning clips" in caplog.text
