@@ -28,6 +28,7 @@ from .terms import Terms
 _SPREAD_COMPONENTS = 16
 _BLIND_TAIL = 0.6  # of the share that the head aims to miss, which is a little under alpha
 _OWN_FLOOR = 0.02  # of the network's mean side: below this, rounding decides the logarithm
+_FLAT = 0.01  # sides whose logarithms vary less than this differ only by rounding
 _BEYOND = 0.5  # how far a side's logarithm may go past those of the tuning rows
 _LEAST_SIDE = 0.002  # of the blind width, for a model with no error on the tuning rows
 
@@ -97,7 +98,8 @@ class _Fit:
         strata = [recorded, *(~recorded & (kinds == kind) for kind in np.unique(kinds[~recorded]))]
         point = tuning.ends[:, 1, k].astype(float).clip(factor.least, factor.most)
         truth = tuning.truth[:, k].astype(float)
-        return Rows(factor, scaled(factor, truth), scaled(factor, point), tuning.clip, strata)
+        missed = _missed(self.manifest.promise, factor.name, self.calibration_clips)
+        return Rows(factor, scaled(factor, truth), scaled(factor, point), tuning.clip, strata, missed)
 
     def _corrected(self, rows: Rows, k: int, terms: Floats) -> tuple[Correction | None, Rows]:
         if self.training is None or not terms.size:
@@ -118,8 +120,8 @@ class _Fit:
         tuning = self.tuning[self.tuning.known[:, k]]
         terms = self.terms(tuning.inputs)
         correction, rows = self._corrected(self._rows(factor, k, tuning), k, terms)
-        missed = _missed(self.manifest.promise, factor.name, self.calibration_clips)
-        ends = np.nanquantile(self.labels[:, k], [_BLIND_TAIL * missed, 1 - _BLIND_TAIL * missed])
+        tail = _BLIND_TAIL * rows.missed
+        ends = np.nanquantile(self.labels[:, k], [tail, 1 - tail])
         if ends[0] == ends[1]:  # nearly every label is the same
             ends = np.array(factor.span)
         rounding = 4 * np.spacing(np.abs(scaled(factor, np.array(factor.span))).max().astype(np.float32))
@@ -127,15 +129,17 @@ class _Fit:
 
         own = np.diff(scaled(factor, tuning.ends[:, :, k].astype(float)))
         own_floor = max(_OWN_FLOOR * float(own.mean()), least / 10)
+        own = np.log(np.maximum(own, own_floor))
+        informed = bool(np.ptp(own, axis=0).max() > _FLAT)
         components = tuning.summaries @ self.basis
         hardness_weights, hardness_bias, hardness = fit_hardness(rows, tuning.corruption, components)
         leading = self.basis[:, :_SPREAD_COMPONENTS]
         knots = np.quantile(rows.point, KNOTS)
         bends = np.maximum(rows.point[:, None] - knots, 0)
-        features = [bends, np.log(np.maximum(own, own_floor)), hardness, tuning.summaries @ leading, terms]
+        features = [bends, own, hardness, tuning.summaries @ leading, terms]
         priors, directions = priors_and_directions(rows, leading.shape[1], terms)
-        shape = fit_shape(rows, np.column_stack(features), priors, directions, least)
-        balance = balanced(rows, shape.held_out, hardness, float(np.ptp(ends)), least, missed)
+        shape = fit_shape(rows, np.column_stack(features), priors, directions, least, informed)
+        balance = balanced(rows, shape.held_out, hardness, float(np.ptp(ends)), least)
 
         first, on_components, on_terms = np.split(shape.weights, np.cumsum([OWN_FEATURES, leading.shape[1]]))
         first[-1] += balance.boost

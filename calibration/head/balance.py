@@ -15,7 +15,6 @@ _FLOOR = 0.1
 _CAP_PRICE = 0.2  # a cap that is 10% higher must save 2% of the mean width
 _RECORDED = 0.9  # the weight of recorded pictures' width, beside that of the degraded ones
 _NOISE = 1.0  # over the root of the clips: how unsure the ratio of two strata's lambdas is
-_AROUND = np.geomspace(0.5, 2, 9)
 
 
 class Balance(NamedTuple):
@@ -27,26 +26,17 @@ class Balance(NamedTuple):
     cap: float
 
 
-def _log_lambdas(rows: Rows, sides: Floats, missed: float) -> Floats:
-    """[strata]. The mean over shares around `missed` is steadier than one quantile of a few rows."""
-    return np.log(rows.lambdas(sides, np.minimum(missed * _AROUND, 0.95))).mean(1)
-
-
-def _sized(
-    rows: Rows, logs: Floats, boost: float, cap: float, least: float, missed: float
-) -> tuple[Balance, Floats]:
+def _sized(rows: Rows, logs: Floats, boost: float, cap: float, least: float) -> tuple[Balance, Floats]:
     """The balance at which recorded pictures need a lambda of 1, and its sides."""
     untrimmed = np.exp(logs)
     floor = _FLOOR * rows.shares[0] @ untrimmed.mean(1)
     untrimmed = np.maximum(untrimmed, floor)
-    scale = np.exp(_log_lambdas(rows, untrimmed, missed)[0])
+    scale = rows.lambdas(untrimmed)[0]
     balance = Balance(boost, float(np.log(scale)), max(float(scale * floor), least), cap)
     return balance, rows.trimmed(np.maximum(scale * untrimmed, balance.floor), cap)
 
 
-def balanced(
-    rows: Rows, logs: Floats, hardness: Floats, blind: float, least: float, missed: float
-) -> Balance:
+def balanced(rows: Rows, logs: Floats, hardness: Floats, blind: float, least: float) -> Balance:
     """`logs` [n, 2] are held out, and `hardness` [n] is 0 for a picture that looks as if it were recorded.
 
     Calibration takes the largest lambda that any stratum needs. Were that the degraded one, clean pictures would
@@ -59,8 +49,8 @@ def balanced(
     costs = {}
     for boost, share in product(boosts, _CAPS if capped else [np.inf]):
         boosted = logs + boost * hardness[:, None]
-        balance, sides = _sized(rows, boosted, float(boost), share * blind, least, missed)
-        lambdas = _log_lambdas(rows, sides, missed)
+        balance, sides = _sized(rows, boosted, float(boost), share * blind, least)
+        lambdas = np.log(rows.lambdas(sides))
         expected = noise * np.logaddexp.reduce(lambdas / noise)  # of the largest, given the noise
         costs[balance] = rows.priorities(_RECORDED) @ np.log(rows.widths(np.exp(expected) * sides))
         if capped:

@@ -2,6 +2,7 @@
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
 from ...runtime.guarantee.intervals import Floats
 from .ridge import ridge, unit_scales
@@ -12,8 +13,7 @@ KNOTS = (0, 0.25, 0.5, 0.75)
 OWN_FEATURES = len(KNOTS) + 3
 """A factor's own come first: the bends, the network's two sides, and the hardness. Then come the shared ones."""
 
-_OWN_POWERS = (1.0, 0.6)
-"""Of a network's own spreads. Unless labels tie, mean width is least when they vary less than the errors' scale."""
+_TAILS = 1.15  # 1 for normal errors. Real ones have heavier tails.
 _CLEAN = 0.8  # of the recorded pictures get no hardness
 _BEND = 1.0  # the expected change in a side's logarithm, for a deviation of the point
 _LOOK = 0.25  # and for one of the first principal component
@@ -62,7 +62,10 @@ def priors_and_directions(rows: Rows, components: int, terms: Floats) -> tuple[F
         np.diag(apart)[apart > 0, :, None] * [-1, 1],
         [same, 0.5 * same[:, ::-1]],
     ]
-    priors = np.multiply.outer(_OWN_POWERS, same)
+    # Mean width is least when sides go as the errors' scale to the power 1 - 1 / z ** 2, where z is the normal
+    # quantile that they reach. Where labels tie, the network's own spreads do better as they are.
+    powers = np.array([max(1 - _TAILS / ndtri(rows.missed / 2) ** 2, 0.5), 1])
+    priors = np.multiply.outer(powers, same)
     if rows.factor.widening == "log":  # the point's size is part of that scale
-        priors[:, 0] = np.subtract(_OWN_POWERS, 1)[:, None]
+        priors[:, 0] = powers[:, None] - 1
     return priors, np.concatenate(directions)

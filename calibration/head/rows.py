@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from ...runtime.bundle.factors import Factor
 from ...runtime.guarantee.intervals import Floats
 
 _SIGNS = np.array([-1.0, 1.0])
+_AROUND = np.geomspace(0.5, 2, 9)
+_JUMP = 0.4  # in a lambda's logarithm, from one share missed to another. Tied labels make far larger ones.
 
 
 def least_positive(factor: Factor) -> float:
@@ -29,6 +31,7 @@ class Rows:
     """`truth` and `point` [n] are on the factor's scale, and so are all `sides` [n, 2]: below and above the point.
 
     `strata` are masks of the rows on which one lambda must hold. The first has the pictures as recorded.
+    `missed` is the share that the intervals aim to miss.
     """
 
     factor: Factor
@@ -36,6 +39,7 @@ class Rows:
     point: Floats
     clips: NDArray[np.intp]
     strata: list[NDArray[np.bool_]]
+    missed: float
 
     @cached_property
     def clip_count(self) -> int:
@@ -60,16 +64,19 @@ class Rows:
         others = len(self.strata) - 1
         return np.array([recorded, *[(1 - recorded) / others] * others]) if others else np.ones(1)
 
-    def lambdas(self, sides: Floats, missed: ArrayLike) -> Floats:
-        """[strata, ...]: the lambda at which each stratum has each share `missed`."""
+    def lambdas(self, sides: Floats) -> Floats:
+        """[strata]: the lambda that each needs. A mean over shares around `missed` is steadier than one quantile."""
+        levels = np.maximum(1 - self.missed * _AROUND, 0.05)
         needed = (self.excess / sides).max(1)
         order = np.argsort(needed)
         found = []
         for shares in self.shares:
             own = order[shares[order] > 0]
             covered = np.cumsum(shares[own]) - shares[own] / 2
-            found.append(np.interp(1 - np.asarray(missed), covered, needed[own]))
-        return np.maximum(found, 1e-6)
+            found.append(np.interp(levels, covered, needed[own]))
+        logs = np.log(np.maximum(found, 1e-6))
+        middle = logs[:, len(levels) // 2, None]
+        return np.exp(logs.clip(middle - _JUMP, middle + _JUMP).mean(1))
 
     def _in_unit(self, values: Floats) -> Floats:
         return np.exp(np.minimum(values, 60)) if self.factor.widening == "log" else values

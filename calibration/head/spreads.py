@@ -13,14 +13,13 @@ from .ridge import folds
 from .rows import Rows
 
 _PENALTIES = (1e4, 100.0, 15.0, 2.0, 0.3)  # for all the rows together. The first fits only the biases.
-_TEMPERATURE = 0.1  # over the root of the clips: a difference in the logarithm of width that is only noise
 _BIAS_PENALTIES = (1e-3, 1.0)  # of the common size, and of the difference between the sides
 _FOLDS = 5
 _SOFTNESS = 0.1  # of the loss's corner, in logarithms
 _PAST_LIMITS = 0.2  # what width costs where a limit cuts it off: enough to keep it finite
-_MISSED = 0.1  # the shape is fitted at this share, since few rows say little of a thinner tail
-_LEVELS = np.linspace(0.04, 0.15, 8)
-"""Widths are compared over these shares missed, which is steadier than at one."""
+_MISSED = 0.1  # the loss aims at this share, since few rows say little of a thinner tail
+_NOISE = 0.1  # over the root of the clips: a difference in the logarithm of width that means little
+_TRUST = 5.0  # how many times that a fit must gain over a network's own spreads
 
 
 class Shape(NamedTuple):
@@ -38,10 +37,7 @@ class Shape(NamedTuple):
 def _score(rows: Rows, logs: Floats, least: float) -> float:
     """The mean logarithm of width, with each stratum at its own lambda. Recorded pictures count most."""
     sides = np.maximum(np.exp(logs.clip(-60, 60)), least)
-    widths = [
-        np.mean([np.log(rows.widths(lam * sides)[i]) for lam in lambdas])
-        for i, lambdas in enumerate(rows.lambdas(sides, _LEVELS))
-    ]
+    widths = np.log([rows.widths(lam * sides)[i] for i, lam in enumerate(rows.lambdas(sides))])
     return float(rows.priorities(0.75) @ widths)
 
 
@@ -87,26 +83,33 @@ class _Problem:
         return steps * minimize(loss, np.zeros(size), jac=True, method="L-BFGS-B", options={"maxiter": 40}).x
 
 
-def _votes(rows: Rows, candidates: Iterable[Floats], least: float) -> Floats:
-    """Weights for an average of the candidates. With few clips, picking the best would mostly pick noise."""
-    scores = np.array([_score(rows, logs, least) for logs in candidates])
-    return softmax(-scores * np.sqrt(rows.clip_count) / _TEMPERATURE)
+def _votes(rows: Rows, candidates: Iterable[Floats], least: float, lead: float) -> Floats:
+    """Weights for an average of the candidates, of which the first starts with a `lead`.
+
+    With few clips, picking the best would mostly pick noise.
+    """
+    merits = np.array([-_score(rows, logs, least) for logs in candidates]) * np.sqrt(rows.clip_count) / _NOISE
+    merits[0] += lead
+    return softmax(merits)
 
 
 def _bias(rows: Rows, logs: Floats, least: float) -> float:
     """What brings these logarithms of sides to the size of the errors."""
     sides = np.exp(logs)
-    return float(np.log(max(rows.lambdas(sides, _MISSED)[0], least / sides.mean())))
+    return float(np.log(max(rows.lambdas(sides)[0], least / sides.mean())))
 
 
-def fit_shape(rows: Rows, features: Floats, priors: Floats, directions: Floats, least: float) -> Shape:
+def fit_shape(
+    rows: Rows, features: Floats, priors: Floats, directions: Floats, least: float, informed: bool
+) -> Shape:
     """`features` are [n, F]. The weights start among `priors` [P, F, 2], and may move along `directions` [D, F, 2].
 
     Each direction is as long as the move that one expects along it. Fits under several penalties are averaged with
-    the start, by how narrow they are on clips left out.
+    the start, by how narrow they are on clips left out. An `informed` start, from spreads that the network learnt,
+    is seldom bettered by a few hundred rows.
     """
     sized = [logs + _bias(rows, logs, least) for logs in features @ priors]
-    prior = np.tensordot(_votes(rows, sized, least), priors, 1)
+    prior = np.tensordot(_votes(rows, sized, least, lead=1), priors, 1)
     bias = np.full(2, _bias(rows, features @ prior, least))
     start = features @ prior + bias
     if rows.clip_count < _FOLDS:
@@ -124,7 +127,7 @@ def fit_shape(rows: Rows, features: Floats, priors: Floats, directions: Floats, 
             coefficients = problem.solve(~held, penalty)
             held_out[i, held] += design[held] @ coefficients
             fits[i] += coefficients / _FOLDS
-    votes = _votes(rows, held_out, least)
+    votes = _votes(rows, held_out, least, lead=_TRUST if informed else 1)
     coefficients = votes @ fits
     moved = np.tensordot(coefficients[:-2], directions, 1)
     logs = np.tensordot(votes, held_out, 1)

@@ -183,9 +183,10 @@ def test_each_factor_gets_the_scale_that_suits_it():
     assert (fitted.quantiles(replace(fresh, ends=fresh.ends - 50))[..., 0] > 0).all()
 
 
-def test_tied_labels_leave_both_sides_something_to_scale():
+@pytest.mark.parametrize("turning", [0.37, 0.6])
+def test_tied_labels_leave_both_sides_something_to_scale(turning):
     rng = np.random.default_rng(0)
-    truth = rng.choice([-1.0, 0, 1], 2000, p=[0.03, 0.6, 0.37])
+    truth = rng.choice([-1.0, 0, 1], 2000, p=[0.03, 0.97 - turning, turning])
     unsure = rng.random(2000) < 0.5
     point = np.where(unsure, truth.clip(0) * (rng.random(2000) < 0.5), truth)
     sides = np.c_[unsure & (point > 0), unsure & (point == 0)] + 1e-6
