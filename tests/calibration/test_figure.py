@@ -6,15 +6,16 @@ from helpers import python
 from PIL import Image
 
 from semint.calibration import sample
-from semint.calibration.scoring.figure import _BLUE, _GREEN, _SCALE, degradation_figure
+from semint.calibration.scoring.figure import _GREEN, _SCALE, degradation_figure
 from semint.data.generated import generate
 from semint.data.samples import Purpose
+from semint.runtime.drawing.bars import LIGHT
 
 
 def marks(figure):
     """The width in pixels of each interval's bar, and the column of each truth mark from the scale's left."""
     scale = np.asarray(figure)[40:, -_SCALE - 32 : -31]
-    blue, green = ((scale == colour).all(2) for colour in (_BLUE, _GREEN))
+    blue, green = ((scale == colour).all(2) for colour in (LIGHT.guaranteed, _GREEN))
     bars = np.flatnonzero(np.diff(blue.any(1).astype(int)) == 1) + 1
     return [np.ptp(np.flatnonzero(blue[row])) for row in bars], green.nonzero()[1]
 
