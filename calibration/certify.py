@@ -19,6 +19,9 @@ from .risk.critical import Observations
 from .scoring.observe import Observed
 
 _LONG_RECORDING = 4  # times the fewest clips that can certify. With fewer, a bound is mostly caution
+_MARGIN_FOR_FEW_RECORDINGS = 1.05
+"""A few recordings say little of how the next will differ. Where labels are tied, lambda also rests just past
+a tie, and a slight change then misses it."""
 _NEVER_COVERED = -1e15  # stands for the logarithm of a true value that is not positive
 
 
@@ -149,5 +152,7 @@ def certify(
         own = rows.recording == name
         if own.any() and not own.all():
             lam = _on_recording(manifest, promise, rows[own], lam)
+    if held_out and promise.scaling == "multiplicative":
+        lam = lam * _MARGIN_FOR_FEW_RECORDINGS
     # A larger lambda keeps every promise that a smaller one does.
     return replace(calibration, lam=lam if np.ndim(calibration.lam) else float(lam.max()))
