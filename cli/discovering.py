@@ -20,11 +20,13 @@ def _regions(given: Sequence[str]) -> dict[str, Any]:
     regions: dict[str, Any] = {}
     for text in given:
         if box := re.fullmatch(r"(.+)=\s*(\d+),\s*(\d+),\s*(\d+),\s*(\d+)", text):
-            name, region = box[1], tuple(map(int, box.groups()[1:]))
+            name = box[1]
+            region = tuple(map(int, box.groups()[1:]))
         elif "=" in text and not Path(text).exists():
             raise InputError(f"--region {text}: write a box as NAME=LEFT,TOP,WIDTH,HEIGHT, in whole pixels")
         else:
-            name, region = Path(text).stem, read_mask(Path(text))
+            name = Path(text).stem
+            region = read_mask(Path(text))
         if name in regions:
             raise InputError(f"two regions are named {name!r}: rename one")
         regions[name] = region
@@ -75,7 +77,8 @@ def discover(
     seed: options.Seed = 0,
 ) -> None:
     """Find a generator's factors: its principal directions, and those that move a region or a score."""
-    scorer, named = _scorer(scores) if scores else None, _regions(regions or ())
+    scorer = _scorer(scores) if scores else None
+    named = _regions(regions or ())
     from ..training.factors import discover as search
     from ..training.loops.devices import keep_freed_memory
 

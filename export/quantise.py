@@ -84,7 +84,8 @@ def _quantise_before_transposing(graph: onnx.GraphProto, stem: str) -> None:
     transpose = producers[quantising.input[0]]
     readers = [node for node in graph.node if {transpose.output[0], dequantise.output[0]} & set(node.input)]
     if transpose.op_type == "Transpose" and len(readers) == 2:
-        quantising.input[0], transpose.input[0] = transpose.input[0], dequantise.output[0]
+        quantising.input[0] = transpose.input[0]
+        transpose.input[0] = dequantise.output[0]
         convolution.input[0] = transpose.output[0]
         graph.node.remove(transpose)
         graph.node.insert(list(graph.node).index(convolution), transpose)

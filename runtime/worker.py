@@ -18,7 +18,8 @@ class _Task:
 
     def run(self) -> None:
         with self._lock:
-            work, self._work = self._work, None
+            work = self._work
+            self._work = None
             try:
                 if work is not None:
                     work()

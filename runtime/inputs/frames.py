@@ -77,7 +77,8 @@ def fit_box(
     """
     if region is None:
         left = top = 0
-        across, down = width, height
+        across = width
+        down = height
     else:
         try:
             x, y, w, h = map(float, () if isinstance(region, str | bytes) else region)
@@ -90,7 +91,8 @@ def fit_box(
             )
         left, across = _covered(x, w, width)
         top, down = _covered(y, h, height)
-    rows, columns = down, across
+    rows = down
+    columns = across
     if rules.fit == "crop":
         rows = min(down, round(across * rules.height / rules.width))
         columns = min(across, round(down * rules.width / rules.height))

@@ -168,8 +168,10 @@ class Plan:
         colours = 0 if plane.colours is None else _address(plane.colours)
         self._pointed_to.append(plane.colours)
         for rows, columns in boxes:
-            top, bottom = rows.start // down, rows.stop // down
-            left, right = columns.start // across, columns.stop // across
+            top = rows.start // down
+            bottom = rows.stop // down
+            left = columns.start // across
+            right = columns.stop // across
             if not (0 <= top < bottom <= height and 0 <= left < right <= width):
                 raise ValueError(f"rows {top}:{bottom} and columns {left}:{right} are not in {values.shape}")
             vertical = taps(bottom - top, size[0])

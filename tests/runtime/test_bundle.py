@@ -43,7 +43,7 @@ def test_a_damaged_file_is_named(road_copy, name, harm):
         (b"[]", "not a semint manifest"),
         (b"[" * 100_000, "damaged"),
         (TEXT.replace(b'"alpha": 0.1', b'"alpha": 0.01'), "checksum"),
-        (TEXT.replace(b'"format": 2', b'"format": 3'), "upgrade semint"),
+        (TEXT.replace(b'"format": 3', b'"format": 4'), "upgrade semint"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
