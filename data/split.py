@@ -108,7 +108,8 @@ def _clips(dataset: Dataset, ledger: Ledger, needs: Needs) -> list[Clip]:
         clips.append(Clip(name, rows[0].recording, pictures, labels, role, known is None, is_open))
     if overruled:
         log.info(
-            "%s rows that the table holds out have shaped the model, and keep that role", f"{overruled:,}"
+            "%s rows marked to calibrate or test have trained or tuned the model, so they do neither",
+            f"{overruled:,}",
         )
     return clips
 
