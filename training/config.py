@@ -66,7 +66,6 @@ class EncoderConfig(Schedule):
     alpha: Annotated[float, Field(gt=0, lt=1)] = 0.1
     views: PositiveInt = 1
     resave: Share = 0.0
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     balance: bool = False
     refit: bool = True
     lpips: NonNegativeFloat = 0.0

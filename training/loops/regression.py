@@ -35,7 +35,7 @@ def encoder_spec(
     others = [i for i, factor in enumerate(factors) if factor.channel is None]
     places = [count + others.index(i) if f.channel is None else f.channel for i, f in enumerate(factors)]
     shape = config.depth, config.widths, config.stem, config.features, rules.mask
-    return EncoderSpec(rules.width, rules.height, count, tuple(places), *shape, halves=True, dropout=config.dropout)
+    return EncoderSpec(rules.width, rules.height, count, tuple(places), *shape, halves=True)
 
 
 def starting_encoder(spec: EncoderSpec, config: EncoderConfig, resuming: bool = False) -> Encoder:

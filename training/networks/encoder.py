@@ -70,7 +70,6 @@ class Encoder(nn.Module):
         # A pretrained map may be of any size, and new heads take hundreds of steps to learn that.
         self.norm = nn.BatchNorm2d(spec.maps[1], affine=False) if spec.backbone else nn.Identity()
         self.squeeze = nn.Conv2d(spec.maps[1], narrow, 1)
-        self.dropout = nn.Dropout(spec.dropout)
         self.hidden = nn.Linear(narrow * spec.cells, spec.features)
         self.point = nn.Linear(spec.features, spec.outputs)
         self.spread = nn.Linear(spec.features, 2 * count)
@@ -97,7 +96,7 @@ class Encoder(nn.Module):
         """`inputs` [n, S] are in their own units. Heads stay in fp32."""
         middle, last = self.maps(frames, dtype)
         styled = self.branch(middle) if self.branch else None
-        hidden = self.hidden(self.dropout(F.leaky_relu(self.squeeze(last), 0.2).flatten(1)))
+        hidden = self.hidden(F.leaky_relu(self.squeeze(last), 0.2).flatten(1))
         if self.sides:
             hidden = hidden + self.sides(inputs)
         features = F.leaky_relu(hidden, 0.2)

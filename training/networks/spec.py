@@ -39,7 +39,6 @@ class EncoderSpec:
     logs: tuple[bool, ...] = ()
     style_branch: bool = False
     halves: bool = False
-    dropout: float = 0.0
 
     @property
     def outputs(self) -> int:

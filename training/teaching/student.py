@@ -11,7 +11,6 @@ from ..loops.losses import masked_mean
 from ..networks.encoder import Estimate
 from ..networks.spec import EncoderSpec
 from .lessons import Lessons
-from .teachers import GRID
 
 _VALUE_WEIGHT = 0.35
 _FEATURE_WEIGHT = 0.25
@@ -50,6 +49,6 @@ class StudentHeads(nn.Module):
         grid = self.grid[places].float()
         if mirrored is not None:
             grid = grid.flip(3).where(mirrored, grid)
-        guess = self.to_grid(F.adaptive_avg_pool2d(estimate.grid, GRID))
+        guess = self.to_grid(F.adaptive_avg_pool2d(estimate.grid, (grid.shape[2], grid.shape[3])))
         pooled = masked_mean(F.mse_loss, self.to_pooled(estimate.features), self.pooled[places].float())
         return loss + _FEATURE_WEIGHT * (pooled + masked_mean(F.mse_loss, guess, grid))

@@ -29,7 +29,7 @@ from ..config import EncoderConfig
 from ..loops.devices import compute_dtype, device, rank, wait_for_all
 from ..networks.hub import pretrained
 
-GRID = 3
+GRID = 6
 """A frozen model's feature map is pooled to so many cells each way."""
 
 _AREA = 168 * 168  # pixels. More cost time and did not help
@@ -153,7 +153,7 @@ def open_teacher(
 
 def _cache_name(teacher: Teacher, rows: Sequence[Row], mirrored: bool) -> str:
     shown = [(row.picture.pixels, row.box, str(row.mask), row.inputs.tolist()) for row in rows]
-    return f"{digest(ascii((teacher.key, teacher.rules.shape, mirrored, shown)).encode()):016x}.npy"
+    return f"{digest(ascii((teacher.key, teacher.rules.shape, GRID, mirrored, shown)).encode()):016x}.npy"
 
 
 def read(teacher: Teacher, rows: Sequence[Row], cache: Path, label: str, mirrored: bool = False) -> Tensor:
