@@ -13,7 +13,8 @@ from ..calibration.scoring.measures import PICTURE_PSNR, psnr
 from ..runtime.errors import EngineError
 from ..training.networks.stylegan import Generator, to_pixels
 
-FP32_PSNR, FP16_PSNR = 55.0, PICTURE_PSNR
+FP32_PSNR = 55.0
+FP16_PSNR = PICTURE_PSNR
 
 
 def check_pictures(name: str, found: NDArray[Any], expected: NDArray[Any], least: float) -> None:

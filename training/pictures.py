@@ -54,7 +54,8 @@ def draw(generator: Generator, styles: Tensor, size: int | None = None) -> Pixel
 
 def contact_sheet(rows: Sequence[Pixels], labels: Sequence[str] = ()) -> Image.Image:
     """Each of `rows` is [columns, S, S, 3]. Small pictures are enlarged."""
-    tile, left = max(rows[0].shape[1], 64), _LABEL_WIDTH if labels else 0
+    tile = max(rows[0].shape[1], 64)
+    left = _LABEL_WIDTH if labels else 0
     sheet = Image.new("RGB", (left + len(rows[0]) * (tile + 2), len(rows) * (tile + 2)), "white")
     for y, row in enumerate(rows):
         for x, picture in enumerate(row):

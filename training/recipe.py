@@ -15,15 +15,16 @@ TEACHER = "vit_small_patch14_dinov2.lvd142m"
 _FROM_SCRATCH = {"widths": (16, 32, 64, 128), "stem": "patch", "steps": 3000, "epochs": 60, "rate": 0.012}
 _FINE_TUNING = {"steps": 1600, "epochs": 36, "rate": 0.0015}
 _RESNET_SETTINGS = {"depth", "widths", "stem", "weights"}
+_MANY_FRAMES = 2000
 _FOOTAGE = 5  # pictures in a clip, from which they are frames of video
 log = logging.getLogger(__name__)
 
 
 def _is_long_footage(rows: Split) -> bool:
-    """Many frames of video show one camera's narrow world, which a small network learns best from scratch."""
+    """Many frames of video show one camera's narrow world, which a quicker network learns as well from scratch."""
     training = rows.rows_of(Role.TRAIN)
     pictures = len({(row.file, row.frame) for row in training})
-    return pictures > MOST_FITTED // 2 and pictures >= _FOOTAGE * len({row.clip for row in training})
+    return pictures > _MANY_FRAMES and pictures >= _FOOTAGE * len({row.clip for row in training})
 
 
 def _at_hand(name: str, otherwise: str) -> str:

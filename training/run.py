@@ -1,6 +1,7 @@
 """A run's stages: a generator if there is one, and then the encoder, each resumed from what its folder holds."""
 
 import logging
+import shutil
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -128,7 +129,8 @@ def _generator(folder: Path, config: Config, settings: GeneratorConfig, stage: S
         generator = _make_generator(folder, config, settings, stage)
         wait_for_all()
         if rank() == 0:
-            space, count = LatentSpace(generator), 4 * min(generator.spec.pictures_at_once, 12)
+            space = LatentSpace(generator)
+            count = 4 * min(generator.spec.pictures_at_once, 12)
             styles = space.styles(space.sample(count, np.random.default_rng(config.seed)))
             pictures = draw(generator, styles, min(generator.spec.resolution, 256))
             contact_sheet(list(pictures.reshape(4, -1, *pictures.shape[1:]))).save(folder / "samples.png")
@@ -214,4 +216,5 @@ def run_stages(folder: Path, config: Config) -> Run:
         if encoder.spec.reads_boxes:
             described["needs_box"] = needs_box(rows)
         save_weights(folder / ENCODER, encoder, encoder.spec, described)
+        shutil.rmtree(folder / TEACHER, ignore_errors=True)  # hundreds of MB, which only a resumed run reads
     return Run(folder, config, ready=True)

@@ -195,15 +195,18 @@ def _assemble(tensors: Tensors, clamp: float | None) -> Generator:
         for part in ("weight", "bias")
     }
     for i, name in enumerate(names):
-        weight, bias = tensors[f"{name}.weight"], tensors[f"{name}.bias"]
+        weight = tensors[f"{name}.weight"]
+        bias = tensors[f"{name}.bias"]
         if not name.endswith("torgb"):
             state[f"layers.{i}.noise"] = tensors[f"{name}.noise_const"]
             state[f"layers.{i}.noise_strength"] = tensors[f"{name}.noise_strength"].reshape(())
         elif len(weight) == 1:  # grey
-            weight, bias = weight.expand(3, -1, -1, -1), bias.expand(3)
+            weight = weight.expand(3, -1, -1, -1)
+            bias = bias.expand(3)
         state |= {f"layers.{i}.weight": weight, f"layers.{i}.bias": bias}
     channels = tuple(len(tensors[f"synthesis.b{size}.conv1.weight"]) for size in sizes)
-    z_dim, w_dim = tensors["mapping.fc0.weight"].shape[1], state["affine.weight"].shape[1]
+    z_dim = tensors["mapping.fc0.weight"].shape[1]
+    w_dim = state["affine.weight"].shape[1]
     return _built(
         GeneratorSpec(channels, z_dim, w_dim, depth, None if clamp is None else float(clamp)), state
     )

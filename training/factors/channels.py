@@ -16,7 +16,8 @@ class Channels:
     """Tries the `candidates` likeliest channels for each target."""
 
     def __init__(self, lab: Lab, candidates: int) -> None:
-        self._lab, self._candidates = lab, candidates
+        self._lab = lab
+        self._candidates = candidates
         self._deviation = lab.space.style_deviations
         widths = lab.generator.spec.style_widths
         self._places = [(layer, channel) for layer, width in enumerate(widths) for channel in range(width)]
@@ -36,7 +37,8 @@ class Channels:
     @torch.enable_grad()
     def _sensitivity(self, where: Mask) -> Tensor:
         """[D]: about how much each style moves these pixels, from gradients along random directions."""
-        lab, total = self._lab, torch.zeros_like(self._deviation)
+        lab = self._lab
+        total = torch.zeros_like(self._deviation)
         for part in lab.base.split(lab.generator.spec.pictures_at_once):
             styles = part.clone().requires_grad_()
             image = lab.generator.synthesize(styles).cpu()
@@ -47,7 +49,8 @@ class Channels:
 
     def by_scores(self, scorer: Scorer) -> list[Finding]:
         w, pictures, scores = self._lab.scored_samples(scorer)
-        trial, styles = ScoreTrial(scorer, pictures, scores), self._lab.space.styles(w).cpu()
+        trial = ScoreTrial(scorer, pictures, scores)
+        styles = self._lab.space.styles(w).cpu()
         standard = (styles - styles.mean(0)) / self._deviation
         shortlist: set[int] = set()
         for values in scores.values():  # correlation is cheap, and only nominates
@@ -61,7 +64,8 @@ class Channels:
         ]
 
     def by_region(self, name: str, region: Mask) -> list[Finding]:
-        within, outside = self._sensitivity(region), self._sensitivity(~region)
+        within = self._sensitivity(region)
+        outside = self._sensitivity(~region)
         shortlist = self._shortlist(within / (within + outside).pow(0.9))
         return [
             Finding(name, *self._places[index], *region_trial(*self._ends(index), region))

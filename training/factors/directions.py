@@ -38,7 +38,8 @@ def principal(lab: Lab, count: int) -> list[Finding]:
 def _jacobians(lab: Lab) -> Tensor:
     """[components, pictures, 3, pixels]: how each typical picture changes along each component."""
     moves = lab.space.style_move(lab.space.basis[:_COMPONENTS, None])
-    side, changes = min(lab.size, _COARSE), []
+    side = min(lab.size, _COARSE)
+    changes = []
     at_once = max(lab.generator.spec.pictures_at_once // 4, 1)  # on a CPU, small batches are the quicker
     for styles in track(lab.base, "Moving pictures", len(lab.base)):
         # Random signs keep the curvature that one-sided differences share from adding up.
@@ -62,7 +63,8 @@ def by_regions(lab: Lab, regions: Mapping[str, Mask], count: int) -> list[Findin
     They solve a generalised eigenproblem. A picture's value is how much of the move's pattern it shows
     in the region, so it can be seen there, and the other moves for that region leave it as it is.
     """
-    jacobians, findings = _jacobians(lab), []
+    jacobians = _jacobians(lab)
+    findings = []
     pixels = jacobians.shape[3]
     for name, region in regions.items():
         share = F.adaptive_avg_pool2d(

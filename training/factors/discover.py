@@ -69,7 +69,8 @@ def _word(target: str) -> str:
 def factor_names(findings: Sequence[Finding]) -> list[str]:
     """The target's name, numbered if it has several findings or would clash with a column of truth.csv."""
     words = [_word(found.target) for found in findings]
-    totals, seen = Counter(map(str.casefold, [*words, *TABLE_COLUMNS])), Counter[str]()
+    totals = Counter(map(str.casefold, [*words, *TABLE_COLUMNS]))
+    seen = Counter[str]()
     names = []
     for word in words:
         seen[word.casefold()] += 1
@@ -98,14 +99,18 @@ def _write_factors(findings: Sequence[Finding], grouped: bool, folder: Path, out
 
 def _sheet(lab: Lab, findings: Sequence[Finding]) -> Image.Image:
     """A row for each finding: several typical pictures, each moved down, left alone, and moved up."""
-    rows, labels, middle = [], [], lab.moved(torch.zeros_like(lab.base[0]), _SHEET_PICTURES)
+    rows = []
+    labels = []
+    middle = lab.moved(torch.zeros_like(lab.base[0]), _SHEET_PICTURES)
     for name, found in zip(factor_names(findings), findings, strict=True):
         if found.vector is not None:
-            step, move = directions.STEP, lab.space.style_move(found.vector.move)
+            step = directions.STEP
+            move = lab.space.style_move(found.vector.move)
         else:
             assert found.layer is not None and found.channel is not None
             index = lab.generator.spec.style_index(found.layer, found.channel)
-            step, move = _CHANNEL_STEP, lab.space.channel_move(index)
+            step = _CHANNEL_STEP
+            move = lab.space.channel_move(index)
             name = f"{found.target}: layer {found.layer}, channel {found.channel}"
         low, high = (lab.moved(side * step * move, _SHEET_PICTURES) for side in (-1, 1))
         rows.append(np.stack([low, middle, high], 1).reshape(-1, *middle.shape[1:]))

@@ -40,7 +40,8 @@ class Lab:
     """A generator, and the typical pictures on which each candidate is tried."""
 
     def __init__(self, generator: Generator, samples: int, seed: int) -> None:
-        self.generator, self.space = generator, LatentSpace(generator)
+        self.generator = generator
+        self.space = LatentSpace(generator)
         self.size = min(generator.spec.resolution, _VIEW)
         self.rng = np.random.default_rng([seed, 1])
         self.base = self.space.styles(self.space.typical(samples, self.rng))
@@ -73,12 +74,14 @@ class ScoreTrial:
     """Measures what a move does to each score, and to the others and the picture."""
 
     def __init__(self, scorer: Scorer, pictures: Pixels, scores: Mapping[str, NDArray[np.float64]]) -> None:
-        self._scorer, self._spread = scorer, {name: values.std() for name, values in scores.items()}
+        self._scorer = scorer
+        self._spread = {name: values.std() for name, values in scores.items()}
         self._variety = np.sqrt(2 * pictures[:64].var(0).mean())  # the RMS difference of unrelated pictures
 
     def __call__(self, low: Pixels, high: Pixels) -> dict[str, tuple[float, float]]:
         """The effect and the specificity, for each score."""
-        before, after = checked_scores(self._scorer, low), checked_scores(self._scorer, high)
+        before = checked_scores(self._scorer, low)
+        after = checked_scores(self._scorer, high)
         changes = np.stack([(after[name] - before[name]) / sd for name, sd in self._spread.items()])
         pixels = np.sqrt(np.mean((high.astype(np.float32) - low) ** 2)) / self._variety
         measured = {}

@@ -35,12 +35,15 @@ class LatentSpace:
         axes = axes.T[kept]
         axes = axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()  # the same on any machine
         deviations = variances[kept, None].sqrt()
-        self.mean, self.basis = w.mean(0).float(), (axes * deviations).float()
+        self.mean = w.mean(0).float()
+        self.basis = (axes * deviations).float()
         self._dual = (axes / deviations).float()
-        affine, widths = generator.affine, torch.tensor(generator.spec.style_widths)
+        affine = generator.affine
+        widths = torch.tensor(generator.spec.style_widths)
         self._to_styles = affine.weight.detach().cpu() * affine.gain  # [D, w_dim]
         self._loadings = self._to_styles @ self.basis.T  # each style's change along each component
-        self.style_means, self.style_deviations = self.styles(self.mean).cpu(), self._loadings.norm(dim=1)
+        self.style_means = self.styles(self.mean).cpu()
+        self.style_deviations = self._loadings.norm(dim=1)
         layer = torch.repeat_interleave(widths)
         self._w_input = layer - (layer + 1) // 3  # of each style
 

@@ -50,7 +50,8 @@ def ffhq_factors(spec: GeneratorSpec, config_f: bool) -> list[FactorConfig]:
     factors = []
     for meaning, channels in FFHQ.items():
         for number, (layer, channel) in enumerate(channels, 1):
-            name, group = f"s{layer}_{channel}", None
+            name = f"s{layer}_{channel}"
+            group = None
             if config_f and meaning:
                 name, group = (f"{meaning} {number}", meaning) if len(channels) > 1 else (meaning, None)
             factors.append(FactorConfig(name=name, layer=layer, channel=channel, group=group))
@@ -95,16 +96,21 @@ def _axis(entry: FactorConfig, space: LatentSpace) -> tuple[Tensor, Tensor]:
 
 def _factor(entry: FactorConfig, space: LatentSpace) -> Factor:
     read, move = _axis(entry, space)
-    mean, deviation = float(read @ space.style_means), space.deviation(read)
+    mean = float(read @ space.style_means)
+    deviation = space.deviation(read)
     if deviation == 0:
         raise InputError(f"factor {entry.name!r} is a style that never varies: choose another channel")
-    scale, offset, unit = entry.scale, entry.offset, entry.unit or ""
+    scale = entry.scale
+    offset = entry.offset
+    unit = entry.unit or ""
     if scale is None:
         scale = (-1 if entry.reverse else 1) / deviation
-        offset, unit = offset - mean * scale, "sd" if entry.unit is None else entry.unit
+        offset = offset - mean * scale
+        unit = "sd" if entry.unit is None else entry.unit
     elif entry.direction is not None:
         offset -= mean * scale  # a direction's own zero is the mean picture
-    centre, reach = mean * scale + offset, 3 * deviation * abs(scale)
+    centre = mean * scale + offset
+    reach = 3 * deviation * abs(scale)
     span = (centre - reach, centre + reach)
     common = {"name": entry.name, "offset": offset, "unit": unit, "group": entry.group, "span": span}
     if entry.direction is None:

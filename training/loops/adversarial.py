@@ -23,7 +23,9 @@ from .steps import Descent
 MAX_DATA_BYTES = 16 << 30
 _REGULARISE_EVERY = 16
 _MIXING = 0.9
-_BRIGHTNESS, _SHIFT = 0.15, 0.08  # the most either way: on a scale of -1 to 1, and as a share of the side
+# the most either way: on a scale of -1 to 1, and as a share of the side
+_BRIGHTNESS = 0.15
+_SHIFT = 0.08
 
 
 def augmented(images: Tensor) -> Tensor:
@@ -48,15 +50,20 @@ class _Game(nn.Module):
 
     def __init__(self, spec: GeneratorSpec, pictures: Tensor, config: GeneratorConfig, done: Tensor) -> None:
         super().__init__()
-        self.generator, self.discriminator = Generator(spec), Discriminator(spec.channels)
+        self.generator = Generator(spec)
+        self.discriminator = Discriminator(spec.channels)
         self.average = copy.deepcopy(self.generator).requires_grad_(False)
         self.register_buffer("path_mean", torch.zeros(()))
         self.to(device())
-        self._spec, self._pictures, self._config, self._done = spec, pictures.to(device()), config, done
+        self._spec = spec
+        self._pictures = pictures.to(device())
+        self._config = config
+        self._done = done
         self._layer_of_style = torch.repeat_interleave(torch.tensor(spec.style_widths)).to(device())
         self.drawing = Descent(self.generator, config, momentum=0.0)
         self.judging = Descent(self.discriminator, config, momentum=0.0)
-        self._dtype, self._kernels = compute_dtype(), PLAIN
+        self._dtype = compute_dtype()
+        self._kernels = PLAIN
         if config.compile and device().type == "cuda":
             self._kernels = FUSABLE
             self._draw = torch.compile(self._draw, dynamic=False)
@@ -92,7 +99,8 @@ class _Game(nn.Module):
 
     def step(self) -> Tensor:
         """One step for each player, on the same generated pictures. Returns the generator's loss."""
-        fakes, reals = self._fakes(), self._reals()
+        fakes = self._fakes()
+        reals = self._reals()
         self.judging(
             lambda: (F.softplus(self._judge(fakes.detach())) + F.softplus(-self._judge(reals))).mean()
         )
@@ -112,7 +120,8 @@ class _Game(nn.Module):
 
     def _path_length(self) -> Tensor:
         """Equal steps in w should change the picture by equal amounts."""
-        generator, count = self.generator, self._config.batch
+        generator = self.generator
+        count = self._config.batch
         w = generator.latents(torch.randn(count, self._spec.z_dim, device=device()))
         images = generator.synthesize(generator.affine(w), self._dtype, TWICE, generator.fresh_noise(count))
         direction = torch.randn_like(images) / self._spec.resolution

@@ -71,7 +71,9 @@ def keep_freed_memory() -> None:
     That was 40% of a CPU training step. It affects the whole process, so only commands call it.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        # from malloc.h
+        trim_threshold = -1
+        mmap_threshold = -3
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
         libc.mallopt(mmap_threshold, 32 << 20)
@@ -86,7 +88,8 @@ def training_stream() -> Generator[torch.cuda.Stream | None]:
     # DDP's hooks belong to the stream on which it was made.
     stream = torch.cuda.current_stream() if dist.is_initialized() else torch.cuda.Stream()
     torch.cuda.synchronize()
-    tuning, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    tuning = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
     try:
         with torch.cuda.stream(stream):
             yield stream

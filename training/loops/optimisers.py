@@ -71,7 +71,8 @@ class Muon(Optimizer):
 
     def _vectors(self, group: dict[str, Any], weights: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
         count = group["step"] = torch.as_tensor(group.get("step", 0), device=weights[0].device).add_(1)
-        means, squares = self._averages("exp_avg", weights), self._averages("exp_avg_sq", weights)
+        means = self._averages("exp_avg", weights)
+        squares = self._averages("exp_avg_sq", weights)
         torch._foreach_lerp_(means, gradients, 0.1)
         torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), 0.05)
         sizes = torch._foreach_sqrt(squares)

@@ -12,7 +12,7 @@ from ...runtime.bundle.factors import Axes, Factor
 from ...runtime.bundle.manifest import Preprocessing
 from ..config import Config, EncoderConfig
 from ..factors.latent import LatentSpace
-from ..networks.encoder import Encoder, Estimate
+from ..networks.encoder import Encoder
 from ..networks.perceptual import PictureLoss
 from ..networks.pretrained import load_resnet, timm_backbone
 from ..networks.resnet import ResNet
@@ -117,7 +117,7 @@ def train_on_generator(
 
     def batch_loss() -> Tensor:
         pictures, styles = task.draw()
-        estimate: Estimate = encoder(degraded(pictures), dtype=compute_dtype())
+        estimate = encoder(degraded(pictures), dtype=compute_dtype())
         rows = row_weights(estimate) if settings.balance else None
         targets = encoder.standardised(torch.cat([styles, styles @ read + offset], 1))[:, encoder.channels]
         return task.loss(estimate.features, styles, rows) + factor_loss(

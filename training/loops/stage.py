@@ -43,7 +43,9 @@ class Stage:
     """
 
     def __init__(self, checkpoint: Path, seed: int, seconds: float) -> None:
-        self.checkpoint, self.seed, self.seconds = checkpoint, seed, seconds
+        self.checkpoint = checkpoint
+        self.seed = seed
+        self.seconds = seconds
         self.done = torch.zeros((), dtype=torch.int64, device=device())
 
     def minimise(
@@ -68,13 +70,16 @@ class Stage:
         replays the steps as CUDA graphs, if its optimisers allow that. `between` is never captured: it
         runs before each step, and may copy new data into the tensors that the step reads.
         """
-        name, start = self.checkpoint.stem, self._resume(state, optimizers)
+        name = self.checkpoint.stem
+        start = self._resume(state, optimizers)
         numbers = range(start, schedule.steps)
         with training_stream() as stream:
             if stream is not None and not dist.is_initialized() and all(map(can_capture, optimizers)):
                 step = Replayed(step, stream)
                 occasional = [(every, Replayed(other, stream)) for every, other in occasional]
-            total, saved_at, saved_step = torch.zeros((), device=device()), time.monotonic(), start
+            total = torch.zeros((), device=device())
+            saved_at = time.monotonic()
+            saved_step = start
             for number in (
                 numbers if rank() else track(numbers, f"Training the {name}", schedule.steps, start)
             ):
@@ -94,11 +99,14 @@ class Stage:
                     _check_finite(total)
                 if rank() == 0 and (time.monotonic() - saved_at >= self.seconds or done == schedule.steps):
                     _check_finite(total, *state.parameters())
-                    count, rate = done - saved_step, (done - saved_step) / (time.monotonic() - saved_at)
+                    count = done - saved_step
+                    rate = (done - saved_step) / (time.monotonic() - saved_at)
                     message = "%s: step %d of %d, loss %.4g, %.3g steps a second"
                     log.info(message, name, done, schedule.steps, total.item() / count, rate)
                     self._save(done, state, optimizers)
-                    total, saved_at, saved_step = total.zero_(), time.monotonic(), done
+                    total = total.zero_()
+                    saved_at = time.monotonic()
+                    saved_step = done
 
     def _save(self, step: int, state: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         file = io.BytesIO()

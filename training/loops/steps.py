@@ -55,7 +55,9 @@ class Replayed:
     """
 
     def __init__(self, step: Step, stream: torch.cuda.Stream) -> None:
-        self._step, self._stream, self._calls = step, stream, 0
+        self._step = step
+        self._stream = stream
+        self._calls = 0
         self._graph = torch.cuda.CUDAGraph()
 
     def __call__(self) -> Tensor:

@@ -26,7 +26,8 @@ class _Conv(nn.Module):
 class _Block(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.first, self.second = _Conv(inputs, inputs, 3), _Conv(inputs, outputs, 3)
+        self.first = _Conv(inputs, inputs, 3)
+        self.second = _Conv(inputs, outputs, 3)
         self.skip = _Conv(inputs, outputs, 1)
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
@@ -44,7 +45,8 @@ class Discriminator(nn.Module):
         self.stem = _Conv(3, widths[0], 1)
         self.blocks = nn.ModuleList(map(_Block, widths, widths[1:]))
         self.last = _Conv(widths[-1] + 1, widths[-1], 3)
-        self.hidden, self.score = Dense(16 * widths[-1], widths[-1]), Dense(widths[-1], 1)
+        self.hidden = Dense(16 * widths[-1], widths[-1])
+        self.score = Dense(widths[-1], 1)
 
     def forward(self, images: Tensor, dtype: torch.dtype = torch.float32, kernels: Kernels = PLAIN) -> Tensor:
         """[n, 3, H, W] in [-1, 1] -> [n, 1], higher for pictures that look real."""

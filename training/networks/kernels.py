@@ -73,7 +73,8 @@ class _ThroughInput(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        (weight,), (stride, padding, groups, transposed) = ctx.saved_tensors, ctx.geometry
+        (weight,) = ctx.saved_tensors
+        (stride, padding, groups, transposed) = ctx.geometry
         return _convolution(gradients[0], weight, (stride, padding, groups, not transposed)), None, None
 
 
@@ -115,4 +116,6 @@ class TwiceDifferentiable(Kernels):
         return _split(image, taps, (2, 1, 3, True))
 
 
-PLAIN, FUSABLE, TWICE = Kernels(), Fusable(), TwiceDifferentiable()
+PLAIN = Kernels()
+FUSABLE = Fusable()
+TWICE = TwiceDifferentiable()

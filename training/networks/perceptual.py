@@ -84,7 +84,8 @@ class Identity:
         return F.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
 
     def _norm(self, x: Tensor, name: str) -> Tensor:
-        mean, variance = self._state[f"{name}.running_mean"], self._state[f"{name}.running_var"]
+        mean = self._state[f"{name}.running_mean"]
+        variance = self._state[f"{name}.running_var"]
         return F.batch_norm(
             x, mean, variance, self._state.get(f"{name}.weight"), self._state.get(f"{name}.bias")
         )
@@ -95,7 +96,8 @@ class Identity:
             self._norm(self._conv(x, "input_layer.0"), "input_layer.1"), state["input_layer.2.weight"]
         )
         for i in range(sum(name.endswith("res_layer.1.weight") for name in state)):
-            main, side = f"body.{i}.res_layer", f"body.{i}.shortcut_layer"
+            main = f"body.{i}.res_layer"
+            side = f"body.{i}.shortcut_layer"
             widens = f"{side}.0.weight" in state
             stride = 2 if widens or i == 0 else 1
             y = F.prelu(self._conv(self._norm(x, f"{main}.0"), f"{main}.1"), state[f"{main}.2.weight"])
@@ -129,7 +131,8 @@ class PictureLoss:
     """The weighted losses between what a frozen generator draws from guessed and from true styles."""
 
     def __init__(self, generator: Generator, config: EncoderConfig) -> None:
-        self._generator, self._config = generator, config
+        self._generator = generator
+        self._config = config
         self._terms: list[tuple[float, Lpips | Identity]] = []
         if config.identity and config.identity_weights:
             self._terms.append((config.identity, Identity(config.identity_weights)))
@@ -144,8 +147,10 @@ class PictureLoss:
         return torch.stack([weight * term(*pictures).sum() for weight, term in self._terms]).sum()
 
     def __call__(self, guessed: Tensor, true: Tensor) -> Tensor:
-        rows, step = self._config.perceptual_batch, self._generator.spec.pictures_at_once
-        guessed, true = guessed[:rows], true[:rows]
+        rows = self._config.perceptual_batch
+        step = self._generator.spec.pictures_at_once
+        guessed = guessed[:rows]
+        true = true[:rows]
         if len(true) <= step:
             return self._total(guessed, true) / len(true)
         # Large pictures are drawn again in the backward pass, so memory does not grow with the batch.

@@ -75,7 +75,8 @@ class Dense(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs) / rate)
         self.bias = nn.Parameter(torch.full((outputs,), bias / rate))
-        self.rate, self.gain = rate, rate / math.sqrt(inputs)
+        self.rate = rate
+        self.gain = rate / math.sqrt(inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight * self.gain, self.bias * self.rate)

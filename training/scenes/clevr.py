@@ -11,15 +11,19 @@ SIZE = 128
 def _draw(values: Tensor) -> Tensor:
     hue, shape, radius, shift = values.T[:, :, None, None, None]
     canvas = Canvas(SIZE, values.device)
-    rows, columns = canvas.rows, canvas.columns
-    x, y = (columns - shift) / radius, (rows - 88 + radius) / radius
+    rows = canvas.rows
+    columns = canvas.columns
+    x = (columns - shift) / radius
+    y = (rows - 88 + radius) / radius
     floor = 0.40 + 0.18 * rows / SIZE - 0.1 * (columns / SIZE).square()
     image = floor * (1 - 0.55 * torch.exp(-((x - 0.35) / 1.15).square() - ((y - 0.95) / 0.25).square()))
     # Shape 0 is a sphere, 1 a cylinder and 2 a cube: each axis of a superellipsoid squares off in turn.
-    upright, flat = shape.clamp(0, 1), (shape - 1).clamp(0, 1)
+    upright = shape.clamp(0, 1)
+    flat = (shape - 1).clamp(0, 1)
     power = 2 / (1 - 0.55 * upright - 0.25 * flat)
     distance = (x.abs() ** power + y.abs() ** power) ** (1 / power)
-    across, down = x.clamp(-1, 1) * (1 - flat), y.clamp(-1, 1) * (1 - upright)
+    across = x.clamp(-1, 1) * (1 - flat)
+    down = y.clamp(-1, 1) * (1 - upright)
     facing = (1.05 - across.square() - down.square()).clamp(min=0.05).sqrt()
     shade = 0.35 + 0.65 * (0.75 * facing - 0.45 * across - 0.45 * down).clamp(0, 1)
     shade = shade * (1 - 0.35 * flat * inside((x - 0.5) * radius))

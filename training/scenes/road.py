@@ -16,7 +16,9 @@ def _band(offset: Tensor, half_width: Tensor) -> Tensor:
 
 
 def _landscape(canvas: Canvas, daylight: Tensor, curve: Tensor) -> Tensor:
-    rows, columns, rgb = canvas.rows, canvas.columns, canvas.rgb
+    rows = canvas.rows
+    columns = canvas.columns
+    rgb = canvas.rgb
     haze = torch.lerp(rgb(0.98, 0.66, 0.44), rgb(0.82, 0.90, 0.96), daylight)
     zenith = torch.lerp(rgb(0.20, 0.22, 0.46), rgb(0.27, 0.52, 0.88), daylight)
     light = torch.lerp(rgb(0.68, 0.58, 0.62), rgb(1.0, 1.0, 1.0), daylight)
@@ -44,7 +46,9 @@ def _landscape(canvas: Canvas, daylight: Tensor, curve: Tensor) -> Tensor:
 def _draw(values: Tensor) -> Tensor:
     offset, distance, height, width, hue, brake, daylight, curve = values.T[:, :, None, None, None]
     canvas = Canvas(SIZE, values.device)
-    rows, columns, rgb = canvas.rows, canvas.columns, canvas.rgb
+    rows = canvas.rows
+    columns = canvas.columns
+    rgb = canvas.rgb
     image = _landscape(canvas, daylight, curve)
     light = 0.75 + 0.25 * daylight
     scale = FOCAL / distance  # px per metre, at the vehicle's rear

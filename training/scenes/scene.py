@@ -82,7 +82,8 @@ class Canvas:
 
     def __init__(self, size: int, device: torch.device) -> None:
         centres = torch.arange(size, device=device) + 0.5
-        self.rows, self.columns = centres.view(1, 1, size, 1), (centres - size / 2).view(1, 1, 1, size)
+        self.rows = centres.view(1, 1, size, 1)
+        self.columns = (centres - size / 2).view(1, 1, 1, size)
 
     def rgb(self, red: float, green: float, blue: float) -> Tensor:
         return _constant(self.rows.device, red, green, blue).view(1, 3, 1, 1)

@@ -32,7 +32,7 @@ from ..networks.hub import pretrained
 GRID = 6
 """A frozen model's feature map is pooled to so many cells each way."""
 
-_AREA = 168 * 168  # pixels. More cost time and did not help
+_AREA = 168 * 168  # pixels: 144 of a small transformer's patches
 _CHUNK = 256  # rows in one file of the cache
 _CPU_BATCH = 8  # what fits in a CPU's cache
 
