@@ -26,11 +26,13 @@ class Intervals(NamedTuple):
     clips: np.ndarray
 
     def scores(self):
-        """The risk counts each clip once, as the guarantee does."""
+        """Each clip counts once, as in `semint evaluate`."""
         clips = np.unique(self.clips, return_inverse=True)[1]
         missed = (self.truth < self.lower) | (self.truth > self.upper)
-        risk = np.mean(np.bincount(clips, missed) / np.bincount(clips))
-        return {"width": float(np.mean(self.upper - self.lower)), "risk": float(risk)}
+        columns = {"width": self.upper - self.lower, "risk": missed}
+        return {
+            name: np.mean(np.bincount(clips, each) / np.bincount(clips)) for name, each in columns.items()
+        }
 
 
 def read_table(folder):

@@ -27,7 +27,8 @@ from .regression import StyleTask, encoder_spec, set_style_moments, starting_enc
 from .stage import Stage
 
 _LABEL_WEIGHT = 3.0  # of the labels' loss, beside the styles'
-_MOST_UNLABELLED = 0.7  # of a batch
+_MOST_UNLABELLED = 0.7  # of a batch, unless the labelled rows would then be seen more than _MOST_PASSES times
+_MOST_PASSES = 36
 log = logging.getLogger(__name__)
 
 
@@ -69,13 +70,31 @@ def labelled_encoder(
     return encoder
 
 
+def _labelled_places(labelled: int, unlabelled: int, settings: EncoderConfig) -> tuple[int, float]:
+    """How many of a batch's rows are labelled, and what share that is of their usual number.
+
+    A few labels among many pictures would come round so often that the network learnt them by heart.
+    """
+    share = min(unlabelled / (labelled + unlabelled), _MOST_UNLABELLED)
+    usual = settings.batch - int(settings.batch * share)
+    if usual == settings.batch:
+        return usual, 1.0
+    count = min(usual, max(_MOST_PASSES * labelled // settings.steps, 1))
+    return count, count / usual
+
+
 class _Rows:
-    """Batches with a fixed share of unlabelled rows, which are numbered after the labelled ones."""
+    """Batches with so many `others` that are unlabelled, which are numbered after the labelled rows."""
 
     def __init__(
-        self, labelled: Sequence[Row], unlabelled: Sequence[Row], rules: Preprocessing, batch: int, seed: int
+        self,
+        labelled: Sequence[Row],
+        unlabelled: Sequence[Row],
+        rules: Preprocessing,
+        batch: int,
+        others: int,
+        seed: int,
     ) -> None:
-        others = int(batch * min(len(unlabelled) / (len(labelled) + len(unlabelled)), _MOST_UNLABELLED))
         self._parts = [(RowBatches(labelled, rules, batch - others, seed), 0)]
         if others:
             self._parts.append((RowBatches(unlabelled, rules, others, seed), len(labelled)))
@@ -122,7 +141,8 @@ def train_on_labels(
     inputs = inputs.to(device())
     student = StudentHeads(encoder.spec, lessons, rows) if lessons else None
     network = on_device(nn.ModuleList([encoder, student]) if student else encoder)
-    batches = _Rows(labelled, unlabelled, rules, settings.batch, config.seed)
+    count, plenty = _labelled_places(len(labelled), len(unlabelled), settings)
+    batches = _Rows(labelled, unlabelled, rules, settings.batch, settings.batch - count, config.seed)
     degraded = Degrader(config, rules)
     styles = None
     if generator is not None:
@@ -131,9 +151,13 @@ def train_on_labels(
 
     def labels_loss(estimate: Estimate, numbers: Tensor, mirrored: Tensor | None) -> Tensor:
         weights = row_weights(estimate) if settings.balance else None
-        loss = factor_loss(estimate, targets[numbers], settings.alpha, weights)
+        loss = plenty * factor_loss(estimate, targets[numbers], settings.alpha, weights)
         if student is not None:
             loss = loss + student.loss(estimate, numbers, mirrored)
+            if (
+                plenty < 1
+            ):  # errors beside the teacher then stand in, to show the spreads which pictures are hard
+                loss = loss + (1 - plenty) * student.spread_loss(estimate, numbers, settings.alpha)
         return _LABEL_WEIGHT * loss
 
     def batch_loss() -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...data.dataset import Row
-from ..loops.losses import masked_mean
+from ..loops.losses import factor_loss, masked_mean
 from ..networks.encoder import Estimate
 from ..networks.spec import EncoderSpec
 from .lessons import Lessons
@@ -52,3 +52,8 @@ class StudentHeads(nn.Module):
         guess = self.to_grid(F.adaptive_avg_pool2d(estimate.grid, (grid.shape[2], grid.shape[3])))
         pooled = masked_mean(F.mse_loss, self.to_pooled(estimate.features), self.pooled[places].float())
         return loss + _FEATURE_WEIGHT * (pooled + masked_mean(F.mse_loss, guess, grid))
+
+    def spread_loss(self, estimate: Estimate, numbers: Tensor, alpha: float) -> Tensor:
+        """The labels' loss, with the teacher's values for labels and this head's points."""
+        around = estimate._replace(point=self.point(estimate.features))
+        return factor_loss(around, self.values[self.places[numbers]], alpha, None)
