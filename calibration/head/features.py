@@ -16,6 +16,7 @@ OWN_FEATURES = len(KNOTS) + 3
 _TAILS = 1.15  # 1 for normal errors. Real ones have heavier tails.
 _CLEAN = 0.8  # of the recorded pictures get no hardness
 _BEND = 1.0  # the expected change in a side's logarithm, for a deviation of the point
+_LEAST_TO_BEND = 30  # clips. Fewer leave many points beyond their own, where a slope would run wild.
 _LOOK = 0.25  # and for one of the first principal component
 _COMPONENTS = 48
 _FAINTEST = 1e-3  # of the first component's variance. In fainter ones int8's rounding would dominate.
@@ -52,6 +53,8 @@ def priors_and_directions(rows: Rows, components: int, terms: Floats) -> tuple[F
     """For `fit_shape`: the prior weights of the features [P, F, 2], and the ways in which they may move [D, F, 2]."""
     own = len(KNOTS)
     bends = np.repeat(_BEND * unit_scales(rows.point[:, None]), own)
+    if rows.clip_count < _LEAST_TO_BEND:
+        bends[:] = 0
     # How far each feature may move both sides together, and apart.
     together = np.r_[bends, 0, 0, 2, np.full(components, _LOOK), 0.1 * unit_scales(terms)]
     apart = np.r_[bends, 0, 0, 0.5, np.full(components, _LOOK), 0.05 * unit_scales(terms)]
