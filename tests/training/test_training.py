@@ -134,7 +134,7 @@ def test_a_run_is_never_mixed_with_other_settings_or_files(tiny_toml, tiny_run, 
     (tmp_path / "notes.txt").touch()
     with pytest.raises(InputError, match="not a training run"):
         train(tiny_toml, tmp_path)
-    (tmp_path / "run.json").write_text(json.dumps({"format": 3}))
+    (tmp_path / "run.json").write_text(json.dumps({"format": 4}))
     with pytest.raises(CheckpointError, match="upgrade semint"):
         open_run(tmp_path)
 
