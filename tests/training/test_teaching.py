@@ -12,6 +12,8 @@ from semint.data.dataset import Role
 from semint.export import export
 from semint.runtime import InputError
 from semint.training import open_run, run, train
+from semint.training.config import EncoderConfig
+from semint.training.loops.labelled import _labelled_places
 from semint.training.teaching import teachers
 from semint.training.teaching.kernel import components, kernel_ridge
 
@@ -106,7 +108,14 @@ def test_a_stopped_teacher_reads_only_what_is_left(squares, timm_folder, lessons
 def test_a_taught_step_reads_nothing_back(squares, frozen, write_squares, tmp_path):
     others = write_squares(tmp_path / "others", 30, seed=1)
     with replayable_stages() as checked:
-        train(squares, tmp_path / "a", BRIEF, factors=["level"], teacher=frozen, unlabelled=others)
+        train(
+            squares,
+            tmp_path / "a",
+            [*SMALL, "encoder.steps=2000"],
+            factors=["level"],
+            teacher=frozen,
+            unlabelled=others,
+        )
         train(squares, tmp_path / "b", factors=["level"], inputs=["luck"], backbone=frozen, teacher=frozen)
     assert checked == ["encoder", "encoder"]
 
@@ -149,6 +158,13 @@ def test_a_bundle_teaches_and_what_it_learnt_from_never_judges_its_student(
         train(squares, tmp_path / "third", BRIEF, factors=["level"], teacher=teacher)
     with pytest.raises(InputError, match="use one unit"):
         train(squares, tmp_path / "third", BRIEF, factors=["place"], units={"place": "m"}, teacher=teacher)
+
+
+def test_a_few_labels_among_many_pictures_come_round_no_more_often_than_they_would_alone():
+    settings = EncoderConfig(steps=1600, batch=64)
+    assert _labelled_places(270, 0, settings) == (64, 1)
+    assert _labelled_places(1800, 8000, settings) == (20, 1)
+    assert _labelled_places(270, 8000, settings) == (6, 0.3)
 
 
 def test_kernel_ridge_learns_a_curve_from_the_labels_that_are_there():
