@@ -78,8 +78,11 @@ def test_a_mirror_is_used_only_if_it_leaves_every_label_alone(
     assert not lessons[0][0].values.isnan().any()
 
 
-def test_a_teacher_that_knows_no_more_than_a_guess_does_not_teach(squares, frozen, lessons, tmp_path, caplog):
+def test_a_teacher_that_knows_no_more_than_a_guess_does_not_teach(
+    write_squares, frozen, lessons, tmp_path, caplog
+):
     caplog.set_level(logging.INFO, "semint")
+    squares = write_squares(tmp_path / "squares", 1000)  # on a few tuning rows, a teacher can be lucky
     assert train(squares, tmp_path / "run", BRIEF, factors=["luck"], teacher=frozen)
     assert lessons[0][0] is None
     assert "it will not teach that" in caplog.text
