@@ -38,7 +38,10 @@ def _colour(picture: Pixels, rng: np.random.Generator) -> Floats:
 
 
 def _blank(picture: Pixels, rng: np.random.Generator) -> Floats:
-    """A few have the faint grain of a covered lens."""
+    """A few have a faint grain, or are what a covered lens gives at full gain: nearly black, and noisy."""
+    if rng.random() < 0.15:
+        shape = *picture.shape[:2], rng.choice([1, 3])
+        return _log_uniform(2, 40, rng) + _log_uniform(1, 8, rng) * rng.standard_normal(shape, np.float32)
     colour = _colour(picture, rng)[None, None]
     if rng.random() < 0.2:
         return colour + rng.uniform(0, 2) * rng.standard_normal(picture.shape, np.float32)
