@@ -67,7 +67,8 @@ def test_an_old_bundle_with_ten_tuning_clips_flags_blank_frames_and_noise(old, t
     assert "lets some" not in caplog.text
     rng = np.random.default_rng(0)
     with load(tmp_path / "new", **ONE) as model:
-        results = model.predict_batch([*blank_frames(rng, 100), *noise_frames(rng, 40)])
+        covered = rng.normal(8, 4, (20, 32, 32, 3)).clip(0, 255).astype(np.uint8)
+        results = model.predict_batch([*blank_frames(rng, 100), *noise_frames(rng, 40), *covered])
         assert not any(result.in_domain for result in results)
         assert max(result.p_value for result in results) <= LEVEL + 1e-12
         assert in_domain(model, [sample.pixels for sample in clean[200:]]) > 1 - MOST_FLAGGED
