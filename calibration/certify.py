@@ -143,9 +143,7 @@ def certify(
     they alone calibrate. Otherwise lambda holds on all the rows, and on each of those recordings too."""
     if held_out and promise.unit == "recording":
         rows = rows[np.isin(rows.recording, held_out)]
-        return _controlled(
-            manifest, promise, replace(rows, clip=np.unique(rows.recording, return_inverse=True)[1])
-        )
+        return _controlled(manifest, promise, rows.by_recording())
     calibration = _controlled(manifest, promise, rows)
     lam = np.full(len(manifest.names), calibration.lam)
     for name in held_out:

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from ..data.boxes import read_boxes
 from ..data.paths import ABSOLUTE, folded
 from ..data.table import Table, read_table
@@ -87,9 +85,7 @@ def _frames(table: Table, files: Sequence[Path | None]) -> list[int]:
 def read_detections(path: Path, files: Sequence[Path], inputs: Sequence[str]) -> dict[Path, ByFrame]:
     """The rows for each of `files` that has any. `inputs` are the columns of side inputs."""
     whole = read_table(path, inputs)
-    values = whole.numbers(inputs)
-    for row, column in np.argwhere(np.isnan(values)).tolist():
-        raise whole.problem(row, f"{inputs[column]} is empty, but a side input is needed in every row")
+    values = whole.side_inputs(inputs)
     boxes = read_boxes(whole.without(inputs))  # they may be named like parts of a box
     matched = _files(whole, files)
     frames = _frames(whole, matched)

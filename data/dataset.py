@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime.bundle.factors import BOX, Factor
+from ..runtime.bundle.factors import Factor
 from ..runtime.bundle.manifest import Manifest
 from ..runtime.guarantee.intervals import Floats
 from .boxes import Box
@@ -104,10 +104,6 @@ class Dataset:
     extra: Sequence[Row] = ()
     clip_frames: int | None = None
     independent: bool = False
-
-    @property
-    def reads_boxes(self) -> bool:
-        return tuple(self.inputs[: len(BOX)]) == BOX
 
 
 def digest(*parts: bytes | memoryview) -> int:

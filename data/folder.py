@@ -138,11 +138,7 @@ def read_folder(
     """
     whole = read_table(_truth_file(folder), [*columns.names, *columns.inputs])
     truth = _truth(whole, columns.factors)
-    inputs = whole.numbers(columns.inputs).astype(np.float32)
-    for row, column in np.argwhere(np.isnan(inputs)).tolist():
-        raise whole.problem(
-            row, f"{columns.inputs[column]} is empty, but a side input is needed in every row"
-        )
+    inputs = whole.side_inputs(columns.inputs).astype(np.float32)
     table = whole.without([*columns.names, *columns.inputs])  # they may be named like optional columns
     files = table_files(table, folder)
     masks = find_files(table, "mask", folder)

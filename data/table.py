@@ -86,6 +86,13 @@ class Table:
         if unread:
             log.info("These columns of %s are not used: %s", self.path, ", ".join(unread))
 
+    def side_inputs(self, names: Sequence[str]) -> NDArray[np.float64]:
+        """[rows, names], as `numbers` reads them. An empty cell is refused."""
+        values = self.numbers(names)
+        for row, column in np.argwhere(np.isnan(values)).tolist():
+            raise self.problem(row, f"{names[column]} is empty, but a side input is needed in every row")
+        return values
+
     def numbers(self, names: Sequence[str]) -> NDArray[np.float64]:
         """[rows, names], with NaN for an empty cell. The decimal mark is a point or a comma, the same throughout."""
         values = np.full((len(self.lines), len(names)), np.nan)

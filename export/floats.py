@@ -11,15 +11,11 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
-from .editing import Editor, Shape, shapes_of
+from .editing import Editor, attributes_of, ends_of, shapes_of
 
 Constants = Mapping[str, TensorProto]
-
-
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def _before_rounding(graph: onnx.GraphProto) -> set[str]:
@@ -39,7 +35,7 @@ def _hard_sigmoid(editor: Editor, x: str, alpha: float = 0.2, beta: float = 0.5)
 
 def _normalised(editor: Editor, node: onnx.NodeProto, constants: Constants) -> str:
     gain, bias, mean, variance = (numpy_helper.to_array(constants[n])[:, None, None] for n in node.input[1:])
-    gain = gain / np.sqrt(variance + np.float32(_attributes(node).get("epsilon", 1e-5)))
+    gain = gain / np.sqrt(variance + np.float32(attributes_of(node).get("epsilon", 1e-5)))
     return editor.add("Add", editor.add("Mul", node.input[0], gain), bias - mean * gain)
 
 
@@ -58,7 +54,7 @@ def _rewritten(editor: Editor, node: onnx.NodeProto, shape: list[int], constants
     kind = node.op_type
     x, *others = filter(None, node.input)
     if kind == "HardSigmoid":
-        return _hard_sigmoid(editor, x, **_attributes(node))
+        return _hard_sigmoid(editor, x, **attributes_of(node))
     if kind == "HardSwish":
         return editor.add("Mul", x, _hard_sigmoid(editor, x, 1 / 6))
     if kind == "BatchNormalization" and len(shape) == 4 and constants.keys() >= set(others):
@@ -66,9 +62,9 @@ def _rewritten(editor: Editor, node: onnx.NodeProto, shape: list[int], constants
     if kind == "GlobalAveragePool" and len(shape) == 4:
         return _mean(editor, x, [2, 3])
     if kind == "ReduceMean":
-        return _mean(editor, x, *others, **_attributes(node))
+        return _mean(editor, x, *others, **attributes_of(node))
     if kind in ("Gemm", "MatMul") and len(shape) == 2:
-        return _in_float64(editor, kind, [x, *others], **_attributes(node))
+        return _in_float64(editor, kind, [x, *others], **attributes_of(node))
     kernel = constants.get(others[0]) if kind == "Conv" else None
     if kernel is not None and shape[2:] == [1, 1] and kernel.dims[1:] == shape[1:]:
         # ONNX Runtime has no convolution in float64, and this one is of a single pixel.
@@ -76,14 +72,6 @@ def _rewritten(editor: Editor, node: onnx.NodeProto, shape: list[int], constants
         product = _in_float64(editor, "Gemm", [editor.add("Flatten", x), matrix, *others[1:]], transB=1)
         return editor.add("Unsqueeze", product, [2, 3])
     return None
-
-
-def _types(values: Sequence[onnx.ValueInfoProto]) -> dict[str, tuple[int, Shape]]:
-    tensors = {value.name: value.type.tensor_type for value in values}
-    return {
-        name: (tensor.elem_type, [axis.dim_param or axis.dim_value for axis in tensor.shape.dim])
-        for name, tensor in tensors.items()
-    }
 
 
 def with_portable_floats(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -99,4 +87,4 @@ def with_portable_floats(model: onnx.ModelProto) -> onnx.ModelProto:
             editor.rename_last(node.output[0])
         else:
             editor.keep([node])
-    return editor.finish(_types(graph.input), _types(graph.output))
+    return editor.finish(ends_of(graph.input), ends_of(graph.output))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -53,6 +53,10 @@ class Observed:
     def known(self) -> NDArray[np.bool_]:
         """[n, K]: false where a label is missing."""
         return ~np.isnan(self.truth)
+
+    def by_recording(self) -> "Observed":
+        """The same rows, with each recording as one clip."""
+        return replace(self, clip=np.unique(self.recording, return_inverse=True)[1])
 
     def in_domain(self, detector: Detector | None) -> NDArray[np.bool_]:
         """[n]: what serving would say."""

@@ -87,7 +87,7 @@ class Evaluation:
         """The views, with a `clip` for each thing that counts once."""
         if self.unit != "recordings":
             return self.views
-        return replace(self.views, clip=np.unique(self.views.recording, return_inverse=True)[1])
+        return self.views.by_recording()
 
     @cached_property
     def rows(self) -> Observed:

@@ -199,7 +199,7 @@ class Network:
             parts.append(middle.pooled(editor, 0, _SUMMARY_CHANNELS))
         if middle != last or not parts:
             parts.append(last.pooled(editor, 0, _SUMMARY_CHANNELS))
-        if self.inputs and self.inputs[0].name == BOX[0]:  # stretching a crop hides its box's proportions
+        if self._reads_boxes:  # stretching a crop hides its box's proportions
             sizes = editor.add("Log", editor.add("Clip", editor.columns(SIDE_INPUT, 2, 4), 1e-4, 1.0))
             parts.append((editor.add("MatMul", sizes, [[-1.0], [1.0]]), 1))
         return parts

@@ -74,7 +74,7 @@ def familiar(editor: Editor, output: str, calibrated: Calibrated) -> str:
     passed = all_of(editor, [finite(editor, add("Gather", output, layout.quantiles.ravel(), axis=1))])
     if (detector := calibrated.detector) is None:
         return passed
-    summary = add("Slice", output, [layout.summary.start], [layout.summary.stop], [1])
+    summary = editor.columns(output, layout.summary.start, layout.summary.stop)
     return add("And", passed, add("LessOrEqual", _score(editor, summary, detector), float(detector.limit)))
 
 

@@ -118,7 +118,7 @@ def packed(frozen: onnx.ModelProto) -> onnx.ModelProto:
     renamed = {IMAGE: INPUT}
     columns = 0
     for name, (_, width) in others:
-        renamed[name] = editor.add("Slice", SIDE_INPUT, [columns], [columns + width], [1])
+        renamed[name] = editor.columns(SIDE_INPUT, columns, columns + width)
         columns += width
         inputs[SIDE_INPUT] = TensorProto.FLOAT, [1, columns]
     for node in map(copy.deepcopy, frozen.graph.node):
